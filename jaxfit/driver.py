@@ -1,0 +1,121 @@
+"""Run a whole `Problem` through the engine, block by block."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxfit.engine import coupled, pipeline, streaming
+from jaxfit.engine.batch import Batch, Selection, Settings, Solution
+from jaxfit.engine.search import sharing
+from jaxfit.engine.workers import each_block
+from jaxfit.inputs.problem import Problem
+from jaxfit.model.canonical import preferred
+from jaxfit.solvers.objectives import SHAPES
+from jaxfit.status import Status
+
+
+def solve_problem(problem: Problem, settings: Settings, progress: bool | None = False) -> Solution:
+    if problem.parameters.n_shared and problem.data.n_fits > 1:
+        return _solve_globally(problem, settings, progress)
+    sizes = len(problem.parameters.names), len(problem.parameters.free)
+    solution = Solution(np.empty((Solution.height(*sizes), problem.data.n_fits)), *sizes)
+    guide = _learn_guide(problem, settings)
+
+    def work(block: Selection, settings: Settings) -> None:
+        batch = problem.batch(block)
+        in_place = isinstance(block, slice)
+        found = pipeline.fit_batch(
+            batch, settings, guide, solution.take(block) if in_place else None
+        )
+        if problem.model.canonical or problem.model.parts:
+            _make_canonical(problem, batch, settings, found)
+        if not in_place:
+            solution.put(block, found)
+
+    each_block(work, problem.blocks(settings), settings, progress)
+    return solution
+
+
+def _sample(problem: Problem) -> list[Batch]:
+    count = problem.data.n_fits
+    fits = np.sort(
+        np.random.default_rng(0).choice(count, min(count, sharing.SAMPLE), replace=False)
+    )
+    return [problem.batch(fits[block]) for block in problem.blocks(fits=fits)]
+
+
+def _learn_guide(problem: Problem, settings: Settings) -> sharing.Guide | None:
+    parameters = problem.parameters
+    if not sharing.needs_guide(settings.n_fits) or all(
+        parameters.values[i] is not None for i in parameters.free
+    ):
+        return None
+    samples = _sample(problem)
+    if not pipeline.needs_search(samples[0]):
+        return None
+    short = [streaming.sampled(batch) if streaming.is_long(batch) else batch for batch in samples]
+    return sharing.learn([pipeline.for_search(batch) for batch in short], settings)
+
+
+def _make_canonical(problem: Problem, batch: Batch, settings: Settings, found: Solution) -> None:
+    """Move fits to the model's preferred mirror image, where their constraints allow it."""
+    parameters = problem.parameters
+    values = parameters.completion()(found.params)
+    unstarted = {parameters.names[index] for index in batch.missing}
+    wanted = preferred(problem.model, values, unstarted)
+    params = np.array([wanted[name] for name in parameters.names])
+    held = [index for index in range(len(params)) if index not in batch.free]
+    allowed = (params[held] == found.params[held]).all(0) & (batch.clipped(params) == params).all(0)
+    fits = np.flatnonzero(
+        allowed & (params != found.params).any(0) & (found.status < Status.NOT_FINITE)
+    )
+    if len(fits):
+        mirrored = batch.replace(params=params, missing=()).take(fits)
+        again = pipeline.fit_batch(mirrored, settings._replace(starts=0))
+        again.steps[:] += found.steps[fits]
+        same = (
+            again.cost
+            <= found.cost[fits]
+            + 1e-4 * np.nan_to_num(found.variance[fits], posinf=0)
+            + 1e-20 * found.tss[fits]
+        )
+        found.put(fits[same], again.take(same))
+
+
+def _solve_globally(problem: Problem, settings: Settings, progress: bool | None) -> Solution:
+    parameters, count = problem.parameters, problem.data.n_fits
+    n_own = len(parameters.free) - parameters.n_shared
+    own, shared = parameters.free[:n_own], parameters.free[n_own:]
+    values, scale = list(parameters.values), None
+    quick = settings._replace(tol=1e-2)
+
+    if any(values[index] is None for index in shared) or (
+        problem.loss in SHAPES and problem.scale is None
+    ):
+        # Separate fits of a sample say where the shared parameters lie, and how noisy the data are.
+        alone = [
+            pipeline.fit_batch(batch, quick._replace(n_fits=sharing.SAMPLE))
+            for batch in _sample(problem)
+        ]
+        sample = Solution(
+            np.concatenate([each.table for each in alone], axis=1),
+            len(values),
+            len(parameters.free),
+        )
+        sample = sample.take(sample.status == sample.status.min())
+        scale = float(np.median(sample.scale)) if problem.loss in SHAPES else None
+        for index in shared:
+            middle = float(np.sort(sample.params[index])[len(sample) // 2])
+            values[index] = (
+                (1.0 if np.isnan(middle) else middle) if values[index] is None else values[index]
+            )
+    for index in shared:
+        values[index] = float(np.nanmedian(values[index]))
+    given = dataclasses.replace(parameters, values=values, free=own, n_shared=0)
+    start = np.array(given.starts(slice(0, count), count))
+    if any(values[index] is None for index in own):
+        found = solve_problem(dataclasses.replace(problem, parameters=given), quick, progress)
+        start = np.where(np.isnan(found.params), start, found.params)
+    return coupled.solve(
+        problem.batch, problem.blocks(settings), start, len(shared), scale, settings
+    )

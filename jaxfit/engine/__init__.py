@@ -1,0 +1,1 @@
+"""The host side of fitting: kernels, rounds, threads and devices."""

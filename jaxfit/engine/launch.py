@@ -1,0 +1,140 @@
+"""Compile kernels once, and feed a batch through one in chunks."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from jaxfit.cache import Cache
+from jaxfit.engine.batch import Batch, Settings, Solution
+from jaxfit.engine.kernel import Control, Spec, fit_chunk
+from jaxfit.engine.plan import Plan
+
+_executables = Cache(128)
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": ""}
+
+
+def call(
+    key: Hashable, function: Callable[..., Any], device: Any, fused: bool, *arguments: Any
+) -> Any:
+    """`function(*arguments)` in 64 bits on `device`, compiled once for each `key`.
+
+    The key must cover the function and the shapes of its arguments. `fused` makes the whole of a
+    CPU program one machine function, loops included, instead of one dispatch for each operation;
+    that is open only to programs of plain arithmetic.
+    """
+
+    def build() -> Any:
+        def whole(*arguments: Any) -> Any:
+            result = jax.jit(function)(*arguments)
+            return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+
+        on_cpu = device.platform == "cpu"
+        place = jax.sharding.SingleDeviceSharding(device)
+        shapes = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
+        )
+        with (
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.default_matmul_precision("highest"),
+        ):
+            lowered = jax.jit(whole if fused and on_cpu else function).lower(*shapes)
+        return lowered.compile(_CPU_OPTIONS if on_cpu else None)
+
+    with jax.enable_x64(True):
+        return _executables.get((key, device, fused), build)(*arguments)
+
+
+def spec_for(
+    batch: Batch, plan: Plan, precisions: tuple[str, ...], evaluations: int | None = None
+) -> Spec:
+    sigma_rank = 0 if batch.sigma is None else batch.sigma.ndim
+    return Spec(
+        batch.curve, len(batch.params), batch.free, batch.moving, batch.loss, sigma_rank,
+        batch.bounds is not None, plan, precisions, evaluations,
+    )  # fmt: skip
+
+
+def launch(
+    batch: Batch,
+    spec: Spec,
+    control: Control,
+    settings: Settings,
+    device: Any,
+    out: Solution | None = None,
+) -> Solution:
+    """Run the kernel over every chunk of `batch`."""
+    out = Solution.empty(batch) if out is None else out
+    staging = Staging(batch, spec)
+    function = functools.partial(fit_chunk, spec)
+    for first in range(0, len(batch), spec.plan.chunk):
+        settings.check_cancelled()
+        fits = slice(first, min(first + spec.plan.chunk, len(batch)))
+        table = call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
+        out.table[:, fits] = np.asarray(table)[:, : fits.stop - first]
+        if batch.host is not None and batch.host.error is not None:
+            raise batch.host.error
+    return out
+
+
+class Staging:
+    """A kernel's arguments: float64 buffers of its fixed shapes, refilled for each chunk."""
+
+    def __init__(self, batch: Batch, spec: Spec) -> None:
+        self.batch, self.plan = batch, spec.plan
+        plan, n_points = spec.plan, batch.n_points
+        # Rows a power of two apart would share cache sets when a tile is turned.
+        width = plan.width + 8 * (plan.cpu and plan.lanes > 0)
+        self.copies: list[tuple[np.ndarray, Any]] = []
+
+        def buffer(array: Any, own: bool) -> np.ndarray:
+            if own:
+                self.copies.append((_aligned((plan.chunk, width)), array))
+                return self.copies[-1][0]
+            shared = np.zeros(plan.width, complex if array.dtype.kind == "c" else float)
+            shared[:n_points] = array
+            return shared
+
+        self.y = buffer(batch.y, True)
+        self.gaps = np.full(plan.width, np.nan)
+        self.gaps[:n_points] = 0 if batch.gaps is None else batch.gaps
+        self.sigma = None if batch.sigma is None else buffer(batch.sigma, batch.sigma.ndim == 2)
+        pairs = zip(batch.arrays, batch.curve.own, strict=True)
+        self.arrays = [
+            buffer(a, own) if own or batch.curve.pointwise else np.asarray(a) for a, own in pairs
+        ]
+        height = len(batch.params) + 2 * len(batch.free) * spec.bounded + (batch.scale is not None)
+        self.settings = _aligned((height, plan.chunk))
+
+    def fill(self, fits: slice, control: Control) -> tuple[Any, ...]:
+        batch, count, settings = self.batch, fits.stop - fits.start, self.settings
+        for buffer, source in self.copies:
+            buffer[:count, : batch.n_points] = source[fits]
+        row = len(batch.params)
+        settings[:row, :count] = batch.params[:, fits]
+        if batch.bounds is not None:
+            for side in batch.bounds:
+                for index in batch.free:
+                    settings[row, :count] = side[index, fits]
+                    row += 1
+        if batch.scale is not None:
+            settings[-1, :count] = batch.scale[fits]
+        if not batch.curve.pointwise and self.plan.lanes:
+            # Idle lanes still run the model, and a loop inside it might never end on stray values.
+            settings[:, count:] = settings[:, :1]
+            for buffer, _ in self.copies:
+                buffer[count:] = buffer[0]
+        header = np.array([count, *control[1:], *batch.numbers], float)
+        return header, settings, self.y, self.gaps, self.sigma, self.arrays
+
+
+def _aligned(shape: tuple[int, int]) -> np.ndarray:
+    """An unfilled array on a 64-byte boundary, which XLA reads in place instead of copying."""
+    size = shape[0] * shape[1]
+    raw = np.empty(size + 8)
+    skip = -raw.ctypes.data % 64 // 8
+    return raw[skip : skip + size].reshape(shape)

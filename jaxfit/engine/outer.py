@@ -1,0 +1,48 @@
+"""Levenberg-Marquardt driven from the host, for fits whose sums no single kernel can form."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxfit.engine.devices import host_device
+from jaxfit.engine.launch import call
+from jaxfit.solvers import lm
+from jaxfit.solvers.linalg import Factoring
+from jaxfit.solvers.verdict import Verdict, judge
+
+FACTORING = Factoring(True, 1e-12)
+
+
+def minimize(
+    linearize: Callable[[np.ndarray], lm.Local],
+    start: np.ndarray,
+    goal: lm.Goal,
+    damping: float,
+    max_steps: int,
+) -> tuple[lm.State, Verdict]:
+    """`linearize` gives the triangle at a point. The state keeps the `sums` of the accepted one."""
+    goal = jax.tree.map(lambda each: np.asarray(each, float), goal)
+    state, key = None, ("outer", len(start), goal.bounds is None)
+    while state is None or not (state.done or state.steps >= max_steps):
+        local = linearize(start if state is None else state.trial)
+        local = jax.tree.map(lambda each: np.asarray(each, float), local)
+        state = state or lm.start(start, len(local.sums), damping, np.False_)
+        result = call((key, len(local.sums)), _step, host_device(), False, state, local, goal)
+        state, verdict = jax.tree.map(np.asarray, result)
+    return state, verdict
+
+
+def _step(state: lm.State, local: lm.Local, goal: lm.Goal) -> tuple[lm.State, Verdict]:
+    state = lm.propose(lm.absorb(state, local, goal, FACTORING), goal, FACTORING)
+    return state, judge(state, goal, FACTORING, 2 * goal.tol)
+
+
+def merge_triangles(rows: np.ndarray, cost: float) -> np.ndarray:
+    """One `(p + 1, p + 1)` triangle from the stacked rows of many [R z], and their total cost."""
+    size = rows.shape[1]
+    if not np.isfinite(rows).all():
+        return np.full((size, size), np.nan)
+    upper = np.linalg.qr(np.concatenate([rows, np.zeros((size, size))]), mode="r")
+    upper[-1, -1] = np.sqrt(max(cost - (upper[:-1, -1] ** 2).sum(), 0))
+    return upper

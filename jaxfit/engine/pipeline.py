@@ -1,0 +1,123 @@
+"""One batch from whatever is known of its parameters to its results: which solver, in what order."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxfit.engine import descent, robust, rounds, streaming
+from jaxfit.engine.batch import Batch, Settings, Solution
+from jaxfit.engine.search import multistart, sharing
+from jaxfit.engine.search.sharing import Guide
+from jaxfit.solvers.objectives import SHAPES
+from jaxfit.status import Status
+
+
+def fit_batch(
+    batch: Batch, settings: Settings, guide: Guide | None = None, out: Solution | None = None
+) -> Solution:
+    """Find any missing starts, minimise, and give errors that suit the loss."""
+    solution = None
+    if (
+        streaming.is_long(batch)
+        and settings.max_steps
+        and (batch.missing or settings.starts or batch.loss == "squared")
+    ):
+        sample = fit_batch(streaming.sampled(batch), settings._replace(tol=1e-2))
+        usable = (
+            sample.status == Status.CONVERGED if not batch.missing else np.isfinite(sample.cost)
+        )
+        batch = batch.replace(params=np.where(usable, sample.params, batch.params), missing=())
+        settings = settings._replace(starts=0)
+    elif needs_search(batch):
+        solution = sharing.fit_without_start(for_search(batch), settings, guide, out)
+        batch = batch.replace(params=_reached(solution, batch), missing=())
+    if solution is None or batch.loss != "squared" or settings.method not in ("auto", "lm"):
+        solution = minimize(batch, settings, out)
+    if settings.starts and not rounds.is_linear(batch):
+        _try_more_starts(batch, settings, solution)
+    if batch.loss in SHAPES:
+        plain = batch.replace(
+            params=_reached(solution, batch), loss="squared", scale=None, known_variance=1.0
+        )
+        robust.set_errors(batch, solution, assess(plain, settings))
+    if out is not None and solution is not out:
+        out.put(slice(None), solution)
+    return solution
+
+
+def minimize(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
+    """The local optimum from `batch.params`."""
+    if batch.loss in SHAPES:
+        return robust.minimize(batch, settings, _descend)
+    solution = _descend(batch, settings, out)
+    if batch.loss == "poisson":
+        _lift_starts(batch, settings, solution)
+    return solution
+
+
+def assess(batch: Batch, settings: Settings) -> Solution:
+    if streaming.is_long(batch):
+        return streaming.solve(batch, settings._replace(max_steps=0))
+    return rounds.assess(batch, settings)
+
+
+def needs_search(batch: Batch) -> bool:
+    return bool(batch.missing) and not (
+        batch.loss != "poisson" and rounds.is_linear(for_squares(batch))
+    )
+
+
+def for_squares(batch: Batch) -> Batch:
+    return (
+        batch
+        if batch.loss == "squared"
+        else batch.replace(loss="squared", scale=None, known_variance=np.inf)
+    )
+
+
+def for_search(batch: Batch) -> Batch:
+    """Starts are found by least squares. For a robust loss, a running median first hides outliers."""
+    if batch.loss not in SHAPES or len(batch.x) > 1 or batch.n_points < 16:
+        return for_squares(batch)
+    y = batch.used_y()
+    order = np.broadcast_to(np.argsort(batch.x[0], axis=-1, kind="stable"), y.shape)
+    ordered = np.take_along_axis(y, order, 1)
+    windows = np.sort(sliding_window_view(np.pad(ordered, ((0, 0), (2, 2)), "reflect"), 5, 1))
+    median = np.take_along_axis(windows, (windows == windows).sum(2, keepdims=True) // 2, 2)[..., 0]
+    np.put_along_axis(y, order, np.where(np.isfinite(ordered), median, ordered), 1)
+    return for_squares(batch).replace(y=y)
+
+
+def _descend(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
+    if settings.method not in ("auto", "lm"):
+        return descent.solve(batch, settings)
+    return (streaming if streaming.is_long(batch) else rounds).solve(batch, settings, out)
+
+
+def _reached(solution: Solution, batch: Batch) -> np.ndarray:
+    return np.where(np.isnan(solution.params), batch.params, solution.params)
+
+
+def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
+    """A start that expects negative counts has no likelihood. Squares on raised data give one that has."""
+    for lift in 0.02, 0.2, 1.0:
+        fits = np.flatnonzero((solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss))
+        if not len(fits) or streaming.is_long(batch):
+            return
+        rest = batch.take(fits)
+        y = rest.used_y()
+        y += lift * (1 + np.nansum(y, 1) / solution.n_points[fits])[:, None]
+        raised = rounds.solve(
+            for_squares(rest).replace(y=y, sigma=np.sqrt(np.abs(y))), settings._replace(tol=1e-2)
+        )
+        solution.put(fits, _descend(rest.replace(params=_reached(raised, rest)), settings))
+
+
+def _try_more_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
+    effort = multistart.Effort(
+        max(1024, 4 * settings.starts), settings.starts, min(settings.starts, 4), 1, 0
+    )
+    found = multistart.search(for_search(batch).replace(missing=batch.free), settings, effort)
+    scale = solution.scale if batch.loss in SHAPES and batch.loss != "absolute" else None
+    scale = None if scale is None else np.where(scale > 0, scale, 1.0)
+    again = minimize(batch.replace(params=_reached(found, batch), scale=scale), settings)
+    solution.keep_better(np.arange(len(batch)), again)

@@ -1,0 +1,238 @@
+"""Take a batch from its starts to its optima: fast tiles first, then QR for what they leave."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.engine import devices
+from jaxfit.engine import plan as plans
+from jaxfit.engine.batch import Batch, Settings, Solution
+from jaxfit.engine.kernel import Control
+from jaxfit.engine.launch import launch, spec_for
+from jaxfit.status import Status
+
+DAMPING = 1e-3
+_MANY = 4096  # fits in a call, from which those that hold only noise are not pursued
+
+
+class Round(NamedTuple):
+    rough_steps: int
+    steps: int
+    patience: int
+    # The last step understates the distance left, and the more so the slower a fit converges.
+    share_of_tol: float
+
+
+_CPU_ROUNDS = (Round(12, 8, 6, 0.5), Round(16, 8, 8, 0.25), Round(0, 60, 0, 0.05))
+_GPU_ROUNDS = (Round(0, 5, 0, 0.5), Round(0, 5, 0, 0.25), *[Round(0, 23, 0, 0.05)] * 3)
+
+
+def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
+    """Levenberg-Marquardt from `batch.params`. Linear models need one step, and get a check."""
+    if not uses_tiles(batch, settings):
+        solution = solve_carefully(batch, settings, out)
+        _second_chances(batch, settings, solution, np.flatnonzero(_unsettled(solution)), False)
+        return solution
+    solution, hard = solve_in_tiles(batch, settings, out)
+    if len(hard):
+        rest = batch.take(hard)
+        reached = solution.params[:, hard]
+        onward = solve_carefully(
+            rest.replace(params=np.where(np.isnan(reached), rest.params, reached)), settings
+        )
+        onward.steps[:] += solution.steps[hard]
+        solution.put(hard, onward)
+        _second_chances(batch, settings, solution, hard[_unsettled(onward)], True)
+    return solution
+
+
+def uses_tiles(batch: Batch, settings: Settings) -> bool:
+    return settings.n_fits > 1 and batch.curve.traced and batch.n_points <= plans.MAX_LANE_WIDTH
+
+
+def solve_in_tiles(
+    batch: Batch, settings: Settings, out: Solution | None = None
+) -> tuple[Solution, np.ndarray]:
+    """Rounds of fast steps, each on the fits still moving. Also returns those that need QR."""
+    exact = is_linear(batch)
+    tol = min(settings.tol, 1e-7) if exact and not settings.single_precision else settings.tol
+    solution = Solution.empty(batch) if out is None else out
+    moving, budget = None, settings.max_steps
+    idle = np.zeros(0, int)
+    on_cpu = devices.is_cpu(settings.devices[0])
+    for number, this in enumerate(_CPU_ROUNDS if on_cpu else _GPU_ROUNDS):
+        rest = (
+            batch
+            if moving is None
+            else batch.take(moving).replace(params=solution.params[:, moving])
+        )
+        patience = this.patience * min(len(rest), 128) // 128
+        control = Control(
+            0,
+            batch.n_points,
+            this.rough_steps,
+            this.steps,
+            budget,
+            patience,
+            tol * this.share_of_tol,
+            0 if exact else DAMPING,
+            batch.known_variance,
+        )
+        found = run_tiles(rest, settings, control, solution if moving is None else None)
+        budget -= int(found.steps.max())
+        if moving is None:
+            moving = np.arange(len(batch))
+        else:
+            found.steps[:] += solution.steps[moving]
+            solution.put(moving, found)
+        if number == 1 and settings.n_fits >= _MANY and not exact:
+            failed = np.flatnonzero(_unsettled(solution))
+            idle = failed[only_noise(batch.take(failed), solution.take(failed))]
+            _give_up(batch, solution, idle)
+        moving = moving[solution.status[moving] == Status.MAX_STEPS]
+        if budget <= 0 or (not len(moving) and (number or not _unsettled(found).any())):
+            break
+        if not len(moving):
+            moving = np.flatnonzero(_unsettled(solution))
+    hard = _unsettled(solution) | ((solution.status == Status.NOT_FINITE) & (solution.steps > 0))
+    if budget <= 0:
+        hard &= solution.status != Status.MAX_STEPS
+    hard[idle] = False
+    return solution, np.flatnonzero(hard)
+
+
+def run_tiles(
+    batch: Batch,
+    settings: Settings,
+    control: Control,
+    out: Solution | None = None,
+    rough: bool = True,
+) -> Solution:
+    """One round on the settings' first device."""
+    curve, device = batch.curve, settings.devices[0]
+    last = "float32" if settings.single_precision and _survives_float32(batch) else "float64"
+    if devices.is_cpu(device):
+        plan = plans.cpu_plan(batch.n_points, len(batch.free), curve.pointwise)
+        if rough and last == "float64" and not is_linear(batch) and _survives_float32(batch):
+            return launch(
+                batch, spec_for(batch, plan, ("float32", last)), control, settings, device, out
+            )
+        control = control._replace(steps=control.steps + control.rough_steps)
+        return launch(batch, spec_for(batch, plan, (last,)), control, settings, device, out)
+    plan = plans.gpu_plan(batch.n_points, len(batch.free), len(batch), device)
+    steps = min(1 if is_linear(batch) else control.steps, control.budget)
+    return launch(batch, spec_for(batch, plan, (last,), steps + 1), control, settings, device, out)
+
+
+def solve_carefully(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
+    """One fit at a time, by QR and with geodesic acceleration."""
+    spec = spec_for(batch, plans.careful_plan(batch.n_points, batch.curve.pointwise), ("float64",))
+    exact = is_linear(batch)
+    steps, tol = settings.max_steps, 0 if exact else settings.tol * 0.05
+    control = Control(
+        0, batch.n_points, 0, steps, steps, 0, tol, 0 if exact else DAMPING, batch.known_variance
+    )
+    return launch(batch, spec, control, settings, devices.host_device(), out)
+
+
+def assess(batch: Batch, settings: Settings) -> Solution:
+    """Judge `batch.params` as they stand."""
+    return solve_carefully(batch, settings._replace(max_steps=0, tol=settings.tol * 20))
+
+
+def explore(batch: Batch, settings: Settings, steps: int) -> Solution:
+    """A few float64 steps towards a loose tolerance, to compare starts. One step is undamped."""
+    damping = DAMPING if steps > 1 else 0
+    control = Control(0, batch.n_points, 0, steps, steps, 0, 1e-2, damping, batch.known_variance)
+    if uses_tiles(batch, settings._replace(n_fits=2)):
+        return run_tiles(batch, settings._replace(single_precision=False), control, rough=False)
+    spec = spec_for(batch, plans.careful_plan(batch.n_points, batch.curve.pointwise), ("float64",))
+    return launch(batch, spec, control, settings, devices.host_device())
+
+
+def is_linear(batch: Batch) -> bool:
+    if batch.loss != "squared":
+        return False
+    moving = batch.free[: batch.moving]
+    return len(batch.curve.linear(len(batch.params), moving)) == len(moving)
+
+
+def _unsettled(solution: Solution) -> np.ndarray:
+    return (solution.status > Status.CONVERGED) & (solution.status < Status.NOT_FINITE)
+
+
+def _survives_float32(batch: Batch) -> bool:
+    """Whether x keeps its detail in float32. Timestamps, for one, do not."""
+    if not batch.curve.pointwise:
+        return False
+    for x in batch.x:
+        sample = np.asarray(x if x.ndim == 1 else x[:: max(1, len(x) // 8)], float)
+        low, high = np.fmin.reduce(sample, -1), np.fmax.reduce(sample, -1)
+        if np.any((np.maximum(-low, high) > 1e3 * (high - low)) & (high > low)):
+            return False
+    return True
+
+
+def _second_chances(
+    batch: Batch, settings: Settings, solution: Solution, failed: np.ndarray, restart: bool
+) -> None:
+    """Try failed fits again from other points, and check perfect ones for dust."""
+    perfect = _is_perfect(solution)
+    if perfect.any():
+        _sweep_dust(batch, settings, solution, np.flatnonzero(perfect))
+    failed = failed[~perfect[failed]]
+    if not len(failed) or is_linear(batch) or not settings.max_steps:
+        return
+    if restart:  # the fast tiles may have strayed where the careful steps would not
+        solution.keep_better(failed, solve_carefully(batch.take(failed), settings))
+    stuck = failed[np.isin(solution.status[failed], (Status.UNDETERMINED, Status.STALLED))]
+    if len(stuck):
+        # A start of zero, or two equal components, can be a saddle that no gradient leaves.
+        rest, moving = batch.take(stuck), list(batch.free[: batch.moving])
+        nudge = 0.05 * np.cos(1 + 2.4 * np.arange(len(moving)))[:, None]
+        params = np.array(rest.params)
+        params[moving] = np.where(params[moving] == 0, np.abs(nudge), params[moving] * (1 + nudge))
+        solution.keep_better(
+            stuck, solve_carefully(rest.replace(params=rest.clipped(params)), settings)
+        )
+
+
+def _is_perfect(solution: Solution) -> np.ndarray:
+    return (solution.tss == 0) | (solution.rss <= 1e-26 * solution.tss)
+
+
+def _sweep_dust(batch: Batch, settings: Settings, solution: Solution, fits: np.ndarray) -> None:
+    """Set amplitudes that are only rounding to zero: what they multiply is then seen to be loose."""
+    linear = batch.linear(batch.free)
+    if is_linear(batch) or not linear:
+        return
+    rest, found = batch.take(fits), solution.take(fits)
+    size = np.sqrt(np.nansum(rest.used_y() ** 2, axis=1))
+    for index in linear:
+        params = found.params.copy()
+        params[index] = 0
+        swept = assess(rest.replace(params=rest.clipped(params)), settings)
+        same = np.sqrt(swept.rss) <= np.sqrt(found.rss) + 1e-13 * size
+        loose = np.flatnonzero(same & np.isinf(swept.stderr).any(0) & (swept.dof > found.dof))
+        swept.status[:], swept.steps[:] = Status.UNDETERMINED, found.steps
+        found.put(loose, swept.take(loose))
+    solution.put(fits, found)
+
+
+def only_noise(batch: Batch, solution: Solution) -> np.ndarray:
+    """Fits that explain no more than chance would, of data in which no point resembles the next."""
+    n, size = solution.n_points, len(batch.free)
+    y = batch.used_y()
+    if len(batch.x) == 1:
+        order = np.argsort(batch.x[0], axis=-1, kind="stable")
+        y = y[:, order] if order.ndim == 1 else np.take_along_axis(y, order, 1)
+    with np.errstate(all="ignore"):
+        jumps = np.diff(y) ** 2
+        roughness = np.nansum(jumps, 1) / (jumps == jumps).sum(1) / (2 * solution.tss / (n - 1))
+        chance = solution.tss - solution.rss < (4 * size + 12) * solution.rss / solution.dof
+        return chance & (n >= 16) & (roughness > 1 - 3 / np.sqrt(n))
+
+
+def _give_up(batch: Batch, solution: Solution, fits: np.ndarray) -> None:
+    solution.status[fits] = Status.UNDETERMINED
+    solution.stderr[:, fits], solution.pairs[:, fits] = np.inf, np.nan

@@ -1,0 +1,1 @@
+"""Starting values for any model: drawn from the scales of the data, and shared within a batch."""

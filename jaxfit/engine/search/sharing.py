@@ -1,0 +1,170 @@
+"""Starts for a large batch: search a few fits, and let the others choose among their solutions."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.engine import rounds
+from jaxfit.engine.batch import Batch, Settings, Solution
+from jaxfit.engine.launch import call
+from jaxfit.engine.search.multistart import EXHAUSTIVE, QUICK, THOROUGH, Effort, best_start, search
+from jaxfit.solvers.matching import best_match
+from jaxfit.status import Status
+
+SAMPLE = 48  # fits that the guide is learnt from
+_EXAMPLES = 24
+_FEW = 256  # up to this many fits in a call, each is searched thoroughly
+_SOME = 2048  # and up to this many, each at least quickly
+
+
+class Guide(NamedTuple):
+    """What a sample of the call's fits showed."""
+
+    examples: np.ndarray  # (P, m): solutions that differ from each other
+    variance: float  # the typical cost per degree of freedom
+    unexplained: float  # the typical share of y's variance that is left
+
+
+def needs_guide(n_fits: int) -> bool:
+    return n_fits > _FEW
+
+
+def learn(samples: Sequence[Batch], settings: Settings) -> Guide | None:
+    """A guide from `samples`, or None if none of them could be fitted."""
+    found, known = [], None
+    for batch in samples:
+        if known is None:
+            first = search(batch.take(slice(0, 2)), settings, THOROUGH)
+            known = np.nan_to_num(first.params)
+        solution = search(batch, settings, QUICK, known)
+        _retry(batch, settings, solution, _worst_first(solution, 1.0, 1.0, 0), THOROUGH, 2, known)
+        found.append(solution.table)
+    every = Solution(np.concatenate(found, axis=1), solution.n_params, solution.n_free)
+    good = every.take(
+        np.flatnonzero((every.status == Status.CONVERGED) & (every.dof > 0) & (every.tss > 0))
+    )
+    good = (
+        good
+        if len(good)
+        else every.take(np.flatnonzero(np.isfinite(every.cost) & (every.dof > 0) & (every.tss > 0)))
+    )
+    if not len(good):
+        return None
+    shaping = [index for index in batch.missing if index not in batch.linear(batch.missing)]
+    variance, unexplained = np.median(good.cost / good.dof), np.median(good.rss / good.tss)
+    return Guide(
+        good.params[:, _spread_out(good.params[shaping])], float(variance), float(unexplained)
+    )
+
+
+def fit_without_start(
+    batch: Batch, settings: Settings, guide: Guide | None, out: Solution | None = None
+) -> Solution:
+    if guide is None:
+        effort = (
+            EXHAUSTIVE if settings.n_fits <= 8 else THOROUGH if settings.n_fits <= _FEW else QUICK
+        )
+        solution = search(batch, settings, effort)
+    elif settings.n_fits <= _SOME:
+        solution = search(batch, settings, QUICK, guide.examples)
+        _retry(
+            batch,
+            settings,
+            solution,
+            _worst_first(solution, *guide[1:], 0),
+            THOROUGH,
+            16,
+            guide.examples,
+        )
+    else:
+        solution = rounds.solve(
+            batch.replace(params=_matched(batch, settings, guide.examples)), settings, out
+        )
+        for effort, group in (QUICK, 16), (THOROUGH, 2):
+            suspects = _worst_first(solution, *guide[1:], 8)
+            suspects = suspects[~rounds.only_noise(batch.take(suspects), solution.take(suspects))]
+            _retry(batch, settings, solution, suspects, effort, group, guide.examples)
+    return solution
+
+
+def _worst_first(
+    solution: Solution, variance: float, unexplained: float, threshold: float
+) -> np.ndarray:
+    """Fits that failed, or that leave more than `threshold` times what is typical."""
+    with np.errstate(all="ignore"):
+        excess = solution.cost / (solution.dof * variance)
+        badness = (
+            np.where(excess > 2, excess, excess**4 / 8)
+            * solution.rss
+            / (solution.tss * unexplained)
+        )
+    failed = (solution.status != Status.CONVERGED) & (solution.status < Status.TOO_FEW_POINTS)
+    badness = np.where(np.isnan(solution.cost), np.inf, np.nan_to_num(badness))
+    suspects = np.flatnonzero(
+        (failed | (badness > threshold))
+        & (solution.tss > 0)
+        & (solution.status < Status.TOO_FEW_POINTS)
+    )
+    return suspects[np.argsort(-badness[suspects], kind="stable")]
+
+
+def _retry(
+    batch: Batch,
+    settings: Settings,
+    solution: Solution,
+    suspects: np.ndarray,
+    effort: Effort,
+    group: int,
+    known: np.ndarray,
+) -> None:
+    """Search the suspects in growing groups, for as long as that finds clearly better optima."""
+    while len(suspects):
+        fits, suspects = suspects[:group], suspects[group:]
+        before = solution.cost[fits]
+        solution.keep_better(fits, search(batch.take(fits), settings, effort, known))
+        after = solution.cost[fits]
+        if not np.any(
+            np.isfinite(after) & ~(before - after <= 4 * after / np.maximum(solution.dof[fits], 1))
+        ):
+            return
+        group *= 2
+
+
+def _spread_out(params: np.ndarray) -> list[int]:
+    """Columns that cover the others: the most central, then each time the farthest from those."""
+    ranks = np.argsort(np.argsort(params, axis=1), axis=1)
+    chosen = [int(np.argmin(((ranks - ranks.shape[1] / 2) ** 2).sum(0)))]
+    nearest = np.full(ranks.shape[1], np.inf)
+    while len(chosen) < _EXAMPLES:
+        nearest = np.minimum(nearest, ((ranks - ranks[:, chosen[-1], None]) ** 2).sum(0))
+        chosen.append(int(nearest.argmax()))
+    return chosen
+
+
+def _matched(batch: Batch, settings: Settings, examples: np.ndarray) -> np.ndarray:
+    """For each fit the example that suits it best, with the linear parameters solved for."""
+    params, missing = np.array(batch.params), list(batch.missing)
+    linear = batch.linear(batch.missing)
+    if any(batch.curve.own) or not batch.curve.traced:
+        return best_start(batch, settings, examples[:, :4])
+    examples = examples.copy()
+    examples[list(linear)] = 0
+    chunk = max(1, (1 << 17) // batch.n_points)
+    y = np.zeros((chunk, batch.n_points))
+    weight = (
+        np.ones(batch.n_points) if batch.sigma is None or batch.sigma.ndim == 2 else 1 / batch.sigma
+    )
+    weight = np.where(np.isfinite(weight + (0 if batch.gaps is None else batch.gaps)), weight, 0)
+    arrays = [np.asarray(array) for array in batch.arrays]
+    key = "match", batch.curve, linear, y.shape, examples.shape, tuple(a.dtype for a in arrays)
+    function = functools.partial(best_match, batch.curve, linear)
+    for first in range(0, len(batch), chunk):
+        count = min(chunk, len(batch) - first)
+        y[:count] = batch.y[first : first + count]
+        found = call(
+            key, function, settings.devices[0], False, batch.numbers, arrays, examples, weight, y
+        )
+        params[missing, first : first + count] = np.asarray(found)[missing, :count]
+    return params

@@ -1,0 +1,124 @@
+"""Share blocks of work among threads and devices, with a progress bar and a prompt Ctrl-C."""
+
+import contextlib
+import contextvars
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+from jaxfit.engine import devices
+from jaxfit.engine.batch import Selection, Settings
+
+_BLOCK_FITS = 32768
+_BLOCK_VALUES = 1 << 21
+_MIN_VALUES = 1 << 16  # less than this is not worth a thread
+_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("threads", default=None)
+
+Result = TypeVar("Result")
+
+
+def thread_count() -> int:
+    """One thread for each core that this process may use, unless JAXFIT_THREADS says otherwise."""
+    chosen = _limit.get() or os.environ.get("JAXFIT_THREADS")
+    if chosen:
+        return max(1, int(chosen))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def limit_threads(count: int) -> Iterator[None]:
+    """For callers that are themselves one of many workers."""
+    token = _limit.set(count)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+def split(count: int, n_points: int, settings: Settings | None = None) -> list[slice]:
+    """Equal blocks of fits: enough for every thread, and none so large that memory would grow."""
+    if count * n_points < 2 * _MIN_VALUES:
+        return [slice(0, count)] if count else []
+    roomy = 1 if settings is None or devices.is_cpu(settings.devices[0]) else 8
+    threads = thread_count() if roomy == 1 else len(settings.devices)  # type: ignore[union-attr]
+    largest = max(1, roomy * min(_BLOCK_FITS, _BLOCK_VALUES // n_points))
+    blocks = min(
+        threads * -(-count // (largest * threads)), max(count * n_points // _MIN_VALUES, 1)
+    )
+    size = min(-(-count // blocks), largest)
+    size = -(-size // 128) * 128 if size > 128 else size
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
+
+
+def size_of(block: Selection) -> int:
+    return block.stop - block.start if isinstance(block, slice) else len(block)
+
+
+def each_block(
+    work: Callable[[Any, Settings], Result],
+    blocks: Sequence[Selection],
+    settings: Settings,
+    progress: bool | None = False,
+    unit: str = "fits",
+) -> list[Result]:
+    """`work(block, settings)` for each block. Its settings name the one device that it is to use."""
+    if len(blocks) <= 1 and not progress and settings.n_fits == 1:
+        return [work(block, settings) for block in blocks]
+    # Two threads for each accelerator: one transfers while the other computes.
+    on_cpu = devices.is_cpu(settings.devices[0])
+    count = min(len(blocks), thread_count() if on_cpu else 2 * len(settings.devices))
+    cancelled = settings.cancelled or threading.Event()
+    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for index in range(max(count, len(settings.devices))):
+        idle.put(settings.devices[index % len(settings.devices)])
+
+    with _bar(sum(map(size_of, blocks)), unit, progress, len(blocks)) as advance:
+
+        def run(block: Selection) -> Result:
+            device = idle.get()
+            try:
+                with limit_threads(1):
+                    result = work(block, settings._replace(devices=(device,), cancelled=cancelled))
+            finally:
+                idle.put(device)
+            advance(size_of(block))
+            return result
+
+        if count <= 1:
+            return [run(block) for block in blocks]
+        pool = ThreadPoolExecutor(count, "jaxfit")
+        try:
+            futures = [pool.submit(run, block) for block in blocks]
+            while (waiting := wait(futures, 0.2, FIRST_EXCEPTION)).not_done:
+                for future in waiting.done:
+                    future.result()
+            return [future.result() for future in futures]
+        except BaseException:
+            cancelled.set()
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _bar(
+    total: int, unit: str, progress: bool | None, blocks: int
+) -> Iterator[Callable[[int], Any]]:
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not (progress or (progress is None and watched and blocks > 2)):
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        total=total,
+        unit=" " + unit,
+        unit_scale=True,
+        delay=0 if progress else 2,
+        leave=bool(progress),
+    ) as bar:
+        yield bar.update

@@ -1,0 +1,1 @@
+"""From a function or a formula to a traced program and its structure."""

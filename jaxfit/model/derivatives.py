@@ -1,0 +1,94 @@
+"""Forward-mode derivatives of a program that stay finite wherever the model is.
+
+The chain rule gives NaN for 0 * inf: `sqrt(D*x)` at x = 0, or a logistic whose exponential has
+overflowed. Along such a path the true contribution is zero. It is zeroed where it joins another
+path, so that the other paths of the same parameter keep their part.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxfit.model.program import CALLS, CUSTOM_CALLS, Op, Program, flatten, run
+
+
+def finite_or_zero(values: Array) -> Array:
+    return lax.select(jnp.isfinite(values), values, jnp.zeros_like(values))
+
+
+@jax.custom_jvp
+def _repaired(value: Array) -> Array:
+    return value
+
+
+_repaired.defjvp(lambda primals, tangents: (primals[0], finite_or_zero(tangents[0])))
+
+
+@jax.custom_jvp
+def _power(base: Array, exponent: Array) -> Array:
+    return lax.pow(base, exponent)
+
+
+@functools.partial(_power.defjvp, symbolic_zeros=True)
+def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Both partial derivatives reuse the power itself, where JAX's rule would take a second."""
+    base, exponent = primals
+    power = lax.pow(base, exponent)
+    terms = []
+    if not isinstance(tangents[0], SymbolicZero):
+        terms.append(power * (exponent * tangents[0] / base))
+    if not isinstance(tangents[1], SymbolicZero):
+        terms.append(power * (jnp.log(jnp.abs(base)) * tangents[1]))
+    return power, terms[0] if len(terms) == 1 else sum(map(finite_or_zero, terms))
+
+
+def output_given(program: Program, values: dict[int, Any], slots: Sequence[int]) -> Any:
+    """The program's output as a function of the inputs in `slots`, with repaired derivatives."""
+    moving = program.reached_from(slots)
+    ops = [op for op in program.ops if not moving.isdisjoint(op.inputs)]
+
+    def bind(op: Op, *operands: Any) -> Any:
+        kinds = [program.types[slot].dtype.kind for slot in op.inputs]
+        paths = {
+            s for s, kind in zip(op.inputs, kinds, strict=True) if s in moving and kind in "fc"
+        }
+        if len(paths) > 1:
+            pairs = zip(op.inputs, operands, strict=True)
+            operands = tuple(_repaired(v) if slot in paths else v for slot, v in pairs)
+        if op.primitive is lax.pow_p and kinds == ["f", "f"] and _reuses(program, op):
+            return _power(*operands)
+        return op.bind(*operands)
+
+    def output(*inputs: Any) -> Any:
+        changed = values | dict(zip(slots, inputs, strict=True))
+        run(ops, changed, bind)
+        return changed[program.outputs[0]]
+
+    return output
+
+
+def _reuses(program: Program, op: Op) -> bool:
+    return program.types[op.inputs[0]].dtype == program.types[op.inputs[1]].dtype
+
+
+@functools.lru_cache(maxsize=128)
+def with_columns(program: Program, slots: tuple[int, ...]) -> Program:
+    """A program that gives the output and then its derivative by each input in `slots`."""
+
+    def outputs(*inputs: Any) -> list[Array]:
+        values = program.start(inputs)
+        run(program.ops, values)
+        columns = [
+            jax.jvp(output_given(program, values, [slot]), (values[slot],), (1.0,))[1]
+            for slot in slots
+        ]
+        return [values[program.outputs[0]], *columns]
+
+    with jax.enable_x64(True):
+        jaxpr = jax.make_jaxpr(outputs)(*(program.types[slot] for slot in program.inputs))
+    return flatten(jaxpr, CALLS | CUSTOM_CALLS, merge=True)

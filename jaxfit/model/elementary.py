@@ -1,0 +1,153 @@
+"""Vectorised forms of the functions that XLA's CPU back end computes one value at a time.
+
+Each is a range reduction and a polynomial, accurate to a few roundings of its argument and
+result. They serve the fast tiles only; single and hard fits use XLA's own functions.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.polynomial import Chebyshev, Polynomial
+
+
+class Elementary:
+    """The rewrites for one evaluation of a program, by the name of the primitive they replace.
+
+    `one` is 1.0, but unknown to the compiler. XLA would recompute a chain of cheap operations in
+    each derivative that uses it; it does not repeat a division, so each chain ends in one.
+    """
+
+    def __init__(self, one: Array) -> None:
+        self.one = one
+        self.double = one.dtype == np.float64
+        self._results: dict[tuple[str, int], tuple[Array, Array]] = {}
+
+    def find(self, name: str) -> Callable[..., Array] | None:
+        single = ("div", "integer_pow", "pow", "sin", "cos", "tan", "atan", "abs", "log")
+        double = ("log1p", "erf", "erfc")
+        return getattr(self, name) if name in single or (self.double and name in double) else None
+
+    def _once(self, name: str, function: Callable[[Array], Array], x: Array) -> Array:
+        if (name, id(x)) not in self._results:
+            self._results[name, id(x)] = x, function(x)
+        return self._results[name, id(x)][1]
+
+    def reciprocal(self, x: Array) -> Array:
+        return self._once("reciprocal", lambda x: self.one / x, x)
+
+    def div(self, x: Array, y: Array, **_: Any) -> Array:
+        return x * self.reciprocal(y)
+
+    def integer_pow(self, x: Array, *, y: int) -> Array:
+        return lax.integer_pow(x if y >= 0 else self.reciprocal(x), abs(y))
+
+    def abs(self, x: Array, **_: Any) -> Array:
+        return self._once("abs", jnp.abs, x)
+
+    def log(self, x: Array, **_: Any) -> Array:
+        return self._once("log", self._log if self.double else jnp.log, x)
+
+    def _log(self, x: Array) -> Array:
+        # x = 2^k m with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+        bits = lax.bitcast_convert_type(x, np.int64)
+        k = (bits - np.float64(0.5**0.5).view(np.int64)) >> 52
+        m = lax.bitcast_convert_type(bits - (k << 52), np.float64)
+        s = (m - 1) / (m + 1)
+        series = s * _horner([2 / (2 * i + 1) for i in range(10)], s * s)
+        value = jnp.where(x < np.inf, k.astype(x.dtype) * math.log(2) + series, x)
+        return jnp.where(x > 0, value, jnp.where(x == 0, -np.inf, np.nan)) / self.one
+
+    def log1p(self, x: Array, **_: Any) -> Array:
+        rounded = self.one + x
+        lost = (x - (rounded - self.one)) / rounded
+        return self._log(rounded) + jnp.where(jnp.isfinite(lost), lost, 0)
+
+    def pow(self, x: Array, y: Array, **_: Any) -> Array:
+        y = y.astype(x.dtype)
+        exponent = y * self.log(self.abs(x))
+        size = jnp.exp(jnp.where((y == 0) | (self.abs(x) == 1), 0, exponent))
+        sign = jnp.where(jnp.floor(y) != y, np.nan, jnp.where(2 * jnp.floor(y / 2) == y, 1, -1))
+        return jnp.where(x < 0, sign.astype(x.dtype) * size, size)
+
+    def sin(self, x: Array, **_: Any) -> Array:
+        return self._sine(x, 0.0)
+
+    def cos(self, x: Array, **_: Any) -> Array:
+        return self._sine(x, 0.5)
+
+    def tan(self, x: Array, **_: Any) -> Array:
+        return self.sin(x) / self.cos(x)
+
+    def _sine(self, x: Array, shift: float) -> Array:
+        """sin(x + shift pi) = (-1)^k sin r, where r = x - (k - shift) pi lies within pi / 2."""
+        k = jnp.floor(x * (1 / math.pi) + (shift + 0.5))
+        r = x
+        for part in _pi_parts(26 if self.double else 11):
+            r = r - (k - shift) * part
+        r = jnp.clip(r, -1.6, 1.6)  # where the spacing of floats exceeds pi, stay a sine
+        r = jnp.where(2 * jnp.floor(k * 0.5) == k, r, -r)
+        terms = [(-1) ** i / math.factorial(2 * i + 1) for i in range(11 if self.double else 6)]
+        return r * _horner(terms, r * r) / self.one
+
+    def atan(self, x: Array, **_: Any) -> Array:
+        # atan a = pi/4 + atan((a - 1) / (a + 1)) = pi/2 + atan(-1 / a)
+        a, edge = jnp.abs(x), math.tan(math.pi / 8)
+        low, high = a <= edge, a > 1 / edge
+        t = jnp.where(low, a, jnp.where(high, -1, a - 1)) / jnp.where(
+            low, 1, jnp.where(high, a, a + 1)
+        )
+        base = jnp.where(low, 0, jnp.where(high, math.pi / 2, math.pi / 4)).astype(x.dtype)
+        value = base + t * _horner(_atan_terms(11 if self.double else 5), t * t)
+        return jnp.where(x < 0, -value, value) / self.one
+
+    def erf(self, x: Array, **_: Any) -> Array:
+        terms = [
+            (-1) ** i * 2 / (math.pi**0.5 * math.factorial(i) * (2 * i + 1)) for i in range(10)
+        ]
+        far = jnp.sign(x) * (1 - _erfc_of_positive(jnp.abs(x)))
+        return jnp.where(jnp.abs(x) < 0.3, x * _horner(terms, x * x), far) / self.one
+
+    def erfc(self, x: Array, **_: Any) -> Array:
+        tail = _erfc_of_positive(jnp.abs(x))
+        return jnp.where(x < 0, 2 - tail, tail) / self.one
+
+
+def _horner(terms: Sequence[float], x: Array) -> Array:
+    total = lax.full_like(x, terms[-1])
+    for term in terms[-2::-1]:
+        total = lax.add(lax.mul(total, x), x.dtype.type(term))
+    return total
+
+
+def _erfc_of_positive(a: Array) -> Array:
+    t = 4 / (4 + a)
+    return jnp.exp(-a * a) * t * _horner(_erfc_terms(), 2 * t - 1)
+
+
+@functools.cache
+def _erfc_terms() -> list[float]:
+    """erfcx(a) / t in powers of 2t - 1, where t = 4 / (4 + a)."""
+    from scipy.special import erfcx
+
+    fitted = Chebyshev.interpolate(lambda u: erfcx(8 / (u + 1) - 4) * 2 / (u + 1), 22)
+    return fitted.convert(kind=Polynomial).coef.tolist()
+
+
+@functools.cache
+def _atan_terms(degree: int) -> list[float]:
+    """atan(t) / t in powers of t^2, up to t = tan(pi / 8)."""
+    domain = [0, math.tan(math.pi / 8) ** 2]
+    fitted = Chebyshev.interpolate(lambda s: np.arctan(s**0.5) / s**0.5, degree, domain)
+    return fitted.convert(kind=Polynomial).coef.tolist()
+
+
+def _pi_parts(bits: int) -> tuple[float, float, float]:
+    """Pi as a sum whose first two terms have so few bits that their multiples are exact."""
+    first = math.floor(math.pi * 2.0 ** (bits - 2)) / 2.0 ** (bits - 2)
+    second = math.floor((math.pi - first) * 2.0 ** (2 * bits - 2)) / 2.0 ** (2 * bits - 2)
+    return first, second, (math.pi - first - second) + math.sin(math.pi)

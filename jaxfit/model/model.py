@@ -1,0 +1,274 @@
+"""`Model`: a function of x and named parameters, and the ways to make and combine one."""
+
+import copy
+import functools
+import inspect
+import numbers
+import operator
+import pickle
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from jaxfit.model.formula import Formula
+
+Values = dict[str, Any]
+
+
+class Model:
+    """A curve with named parameters.
+
+    Args:
+        definition: a function `f(x, a, b, ...)` or a formula such as `"a*exp(-x/tau) + c"`.
+        names: the parameter names, needed only for `f(x, *p)`.
+        variables: a formula's predictors, if they are not `x` or `x1`, `x2`, ...
+        bounds: natural limits such as `{"tau": (0, None)}`. A fit's own `bounds` replace them.
+        derived: formulas of the parameters by name, for `Fit.derive` and the summary.
+        canonical: takes a dict of parameter arrays and returns, for a model with symmetries, the
+            changed entries of the preferred set that gives the same curve.
+
+    Models combine with `+`, `-` and `*`, and are called like their function.
+    """
+
+    def __init__(
+        self,
+        definition: "ModelLike",
+        *,
+        names: Sequence[str] | None = None,
+        variables: Sequence[str] | None = None,
+        bounds: Mapping[str, tuple[float | None, float | None]] | None = None,
+        derived: Mapping[str, str] | None = None,
+        canonical: Callable[[Values], Values] | None = None,
+    ) -> None:
+        self.function: Callable[..., Any]  # takes x, then the parameters by position
+        self.names: tuple[str, ...]
+        self.defaults: dict[str, float] = {}
+        self.bounds: dict[str, tuple[float | None, float | None]] = {}
+        self.derived: dict[str, Callable[[Values], Any]] = {}
+        self.canonical: Callable[[Values], Values] | None = None
+        # Names of parts that are the same curve, such as two peaks; their order is arbitrary.
+        self.parts: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...] = ()
+        if isinstance(definition, Model):
+            vars(self).update(vars(definition))
+        elif isinstance(definition, str):
+            self.function = _formula_function(definition, tuple(variables or ()))
+            self.names, self.label = self.function.names, definition
+        elif callable(definition):
+            self.function, self.names, self.defaults = _read_signature(definition, names)
+            name = getattr(getattr(definition, "func", definition), "__name__", "model")
+            self.label = "model" if name == "<lambda>" else name
+        else:
+            raise TypeError(
+                "model must be a function f(x, a, b, ...), a formula or a jaxfit.Model, "
+                f"not {type(definition).__name__}"
+            )
+        if not self.names:
+            raise ValueError(f"the model {self.label!r} has no parameters to fit; add one")
+        if bounds:
+            self.check_names(bounds, "bounds")
+            self.bounds = {**self.bounds, **bounds}
+        if derived:
+            self.derived = {**self.derived, **{k: Formula(v) for k, v in derived.items()}}
+        self.canonical = canonical or self.canonical
+
+    def __call__(self, x: Any, *values: Any, **named: Any) -> Any:
+        self.check_names(named, "the call")
+        given = {**self.defaults, **dict(zip(self.names, values, strict=False)), **named}
+        if len(values) > len(self.names) or len(given) < len(self.names):
+            raise TypeError(f"the model takes x and then {', '.join(self.names)}")
+        x = np.asarray(x, float) if isinstance(x, list | range) else x
+        return self.function(x, *(given[name] for name in self.names))
+
+    def __repr__(self) -> str:
+        return f"Model({self.label!r}, parameters: {', '.join(self.names)})"
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))  # plain pickle refuses lambdas and closures
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
+
+    def __copy__(self) -> "Model":
+        return Model(self)
+
+    def check_names(self, names: Any, argument: str) -> None:
+        """Raise unless each of `names` is a parameter."""
+        for name in names:
+            if name not in self.names:
+                raise ValueError(
+                    f"{argument} names {name!r}, which is not a parameter of the model; "
+                    f"use one of {', '.join(self.names)}"
+                )
+
+    def prefixed(self, prefix: str) -> "Model":
+        """The same model with `prefix` before the name of each parameter and derived quantity."""
+
+        def renamed(mapping: Mapping[str, Any]) -> dict[str, Any]:
+            return {prefix + name: value for name, value in mapping.items()}
+
+        def plain(values: Values) -> Values:
+            return {name: values[prefix + name] for name in self.names}
+
+        model = copy.copy(self)
+        model.names = tuple(prefix + name for name in self.names)
+        model.defaults, model.bounds = renamed(self.defaults), renamed(self.bounds)
+        model.derived = renamed({k: lambda v, f=f: f(plain(v)) for k, f in self.derived.items()})
+        model.parts = tuple((f, tuple(prefix + n for n in names)) for f, names in self.parts)
+        if canonical := self.canonical:
+            model.canonical = lambda values: renamed(canonical(plain(values)))
+        return model
+
+    def __add__(self, other: "ModelLike") -> "Model":
+        return _combine(operator.add, "+", self, other)
+
+    def __sub__(self, other: "ModelLike") -> "Model":
+        return _combine(operator.sub, "-", self, other)
+
+    def __mul__(self, other: "ModelLike") -> "Model":
+        return _combine(operator.mul, "*", self, other)
+
+    def __radd__(self, other: "ModelLike | int") -> "Model":
+        return self if isinstance(other, int) and other == 0 else Model(other) + self  # type: ignore[arg-type]
+
+    def __rmul__(self, other: "ModelLike") -> "Model":
+        return Model(other) * self
+
+
+ModelLike = Model | str | Callable[..., Any]
+
+
+def as_model(model: ModelLike, *examples: Any) -> Model:
+    """`model` as a `Model`. `examples` such as p0 and fixed name or count the p of `f(x, *p)`."""
+    if isinstance(model, Model):
+        return model
+    try:
+        return Model(model)
+    except _UncountedError as error:
+        names: list[str] = []
+        for example in examples:
+            if isinstance(example, Mapping):
+                names += [name for name in example if name not in names]
+            elif example is not None and not names:
+                count = np.shape(example)[-1] if np.ndim(example) else 1
+                names = [*error.leading, *(f"p{i}" for i in range(count - len(error.leading)))]
+                break
+        if not names:
+            raise
+        return Model(model, names=[*error.leading, *(n for n in names if n not in error.leading)])
+
+
+class _UncountedError(ValueError):
+    """A function takes *args, and nothing says how many."""
+
+    leading: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class FormulaFunction:
+    """A formula as `f(x, *parameters)`."""
+
+    formula: Formula
+    variables: tuple[str, ...]
+    names: tuple[str, ...]
+
+    def __call__(self, x: Any, *values: Any) -> Any:
+        count = len(self.variables)
+        predictors = x if isinstance(x, tuple) or (count > 1 and np.ndim(x) > 1) else (x,)
+        if len(predictors) != count:
+            raise ValueError(
+                f"the formula's predictors are {', '.join(self.variables)}, but x holds "
+                f"{len(predictors)}; pass several as a tuple, and call them x1, x2, ..."
+            )
+        names = self.variables + self.names
+        return self.formula(dict(zip(names, (*predictors, *values), strict=True)))
+
+
+@functools.lru_cache(maxsize=256)
+def _formula_function(text: str, variables: tuple[str, ...]) -> FormulaFunction:
+    formula = Formula(text)
+    if not variables:
+        numbered = [int(name[1:]) for name in formula.names if re.fullmatch(r"x[1-9]\d?", name)]
+        several = numbered and "x" not in formula.names
+        variables = tuple(f"x{i + 1}" for i in range(max(numbered))) if several else ("x",)
+    names = tuple(name for name in formula.names if name not in variables)
+    if len(names) > 1 and len(names) == len(formula.names):
+        raise ValueError(
+            f"the formula {text!r} does not use its variable, {' or '.join(variables)}; "
+            f"give that name to the one of {', '.join(names)} that is the predictor"
+        )
+    return FormulaFunction(formula, variables, names)
+
+
+def _read_signature(
+    function: Callable[..., Any], given: Sequence[str] | None
+) -> tuple[Callable[..., Any], tuple[str, ...], dict[str, float]]:
+    """The function with positional parameters, their names, and their default values."""
+    if hasattr(function, "lower") and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__  # jax.jit would answer from its own, maybe stale, trace
+    settled = function.keywords if isinstance(function, functools.partial) else None
+    names: list[str] = []
+    keywords: list[str] = []
+    defaults = {}
+    skipped = False
+    for each in list(inspect.signature(function).parameters.values())[1:]:
+        if each.kind is each.VAR_POSITIONAL:
+            if given is None:
+                error = _UncountedError(
+                    "the model takes *args, so its parameters cannot be counted; "
+                    "give p0, or use jaxfit.Model(function, names=[...])"
+                )
+                error.leading = names
+                raise error
+            return function, tuple(given), defaults
+        has_default = each.default is not each.empty
+        numeric = isinstance(each.default, numbers.Real) and not isinstance(each.default, bool)
+        # `partial` makes every argument after a settled one keyword-only.
+        option = each.name in settled if settled else each.kind is each.KEYWORD_ONLY
+        if each.kind is each.VAR_KEYWORD or (has_default and (option or not numeric)):
+            skipped = True
+            continue
+        names.append(each.name)
+        if skipped or each.kind is each.KEYWORD_ONLY:
+            keywords.append(each.name)
+        if has_default:
+            defaults[each.name] = float(each.default)
+    if given is not None and list(given) != names:
+        raise ValueError(f"names is for f(x, *p); this function names its own: {', '.join(names)}")
+    if not keywords:
+        return function, tuple(names), defaults
+    count, by_keyword = len(names) - len(keywords), tuple(keywords)
+
+    def positional(x: Any, *values: Any) -> Any:
+        return function(x, *values[:count], **dict(zip(by_keyword, values[count:], strict=True)))
+
+    return positional, tuple(names), defaults
+
+
+def _combine(join: Callable[..., Any], symbol: str, left: Model, other: ModelLike) -> Model:
+    right = Model(other)
+    if both := [name for name in left.names if name in right.names]:
+        raise ValueError(
+            f"both models have a parameter called {both[0]!r}; "
+            "rename one model's with .prefixed('p1_'), and use tied= if they should be equal"
+        )
+    first, second, count = left.function, right.function, len(left.names)
+    model = Model(
+        lambda x, *values: join(first(x, *values[:count]), second(x, *values[count:])),
+        names=left.names + right.names,
+        bounds=left.bounds | right.bounds,
+    )
+    labels = [
+        m.label if symbol == "+" or m.label.isidentifier() else f"({m.label})"
+        for m in (left, right)
+    ]
+    model.label = f" {symbol} ".join(labels)
+    model.defaults, model.derived = left.defaults | right.defaults, left.derived | right.derived
+    if symbol == "+":
+        model.parts = sum((m.parts or ((m.function, m.names),) for m in (left, right)), ())
+    if rules := [m.canonical for m in (left, right) if m.canonical]:
+        model.canonical = lambda values: {k: v for rule in rules for k, v in rule(values).items()}
+    return model

@@ -1,0 +1,214 @@
+"""A traced model as a flat list of operations, with its numbers and arrays lifted into inputs.
+
+Two models that differ only in the values that they capture are then the same `Program`, and share
+one compilation. No value is left inside it to go stale.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg
+    nextafter not one_minus_square or polynomial pow real rem round rsqrt select_n sign sin sinh
+    sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint"})
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Op(NamedTuple):
+    """One primitive. Its inputs and outputs are numbered slots."""
+
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    def bind(self, *values: Any) -> Any:
+        return self.primitive.bind(*values, **self.primitive.get_bind_params(self.params))
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """Operations on slots. Programs with equal keys compute the same function of their inputs."""
+
+    inputs: tuple[int, ...]
+    ops: list[Op]
+    outputs: tuple[int, ...]
+    constants: dict[int, np.ndarray]
+    types: list[jax.ShapeDtypeStruct]
+    key: Hashable = None
+    _hash: int = 0
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Program) and self.key == other.key)
+
+    def keyed(self, shaped: bool) -> "Program":
+        """This program with its key. Unless `shaped`, the number of points is no part of it."""
+        key = (
+            tuple((slot, self.types[slot].dtype) for slot in self.inputs),
+            tuple(self.types[slot].shape for slot in self.inputs) if shaped else None,
+            tuple((op.primitive, _params_key(op, shaped), op.inputs) for op in self.ops),
+            tuple((slot, _key(value, shaped)) for slot, value in self.constants.items()),
+            self.outputs,
+        )
+        return dataclasses.replace(self, key=key, _hash=hash(key))
+
+    def start(self, inputs: Sequence[Any]) -> dict[int, Any]:
+        """The values by slot before any operation has run."""
+        return {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
+
+    def reached_from(self, slots: Collection[int]) -> set[int]:
+        """The slots whose values depend on any of `slots`."""
+        reached = set(slots)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+    def is_pointwise(self, shape: tuple[int, ...]) -> bool:
+        """Whether each of the `shape` points of the outputs depends on that point alone."""
+        slots = [*self.inputs, *self.constants, *(s for op in self.ops for s in op.outputs)]
+        return all(_broadcasts(self.types[slot].shape, shape) for slot in slots) and all(
+            op.primitive.name in ELEMENTWISE
+            or self.only_broadcasts(op)
+            or (op.primitive.name in CUSTOM_CALLS and _body(op).is_pointwise(shape))
+            for op in self.ops
+        )
+
+    def only_broadcasts(self, op: Op) -> bool:
+        """Whether `op` does nothing that NumPy's broadcasting would not do without it."""
+        if op.primitive.name not in ("broadcast_in_dim", "reshape", "squeeze", "copy"):
+            return False
+        before, after = self.types[op.inputs[0]].shape, self.types[op.outputs[0]].shape
+        trailing = tuple(range(len(after) - len(before), len(after)))
+        return (
+            np.prod(before) == 1
+            or op.primitive.name == "copy"
+            or op.params.get("broadcast_dimensions") == trailing
+        )
+
+
+def run(ops: Sequence[Op], values: dict[int, Any], bind: Callable[..., Any] = Op.bind) -> None:
+    """Run `ops`, adding their results to `values`."""
+    for op in ops:
+        result = bind(op, *(values[slot] for slot in op.inputs))
+        results = result if op.primitive.multiple_results else [result]
+        values.update(zip(op.outputs, results, strict=True))
+
+
+def flatten(closed: Any, inline: Collection[str] = CALLS, merge: bool = False) -> Program:
+    """A jaxpr with its `inline` calls opened and dead code dropped; `merge` shares equal work."""
+    types: list[jax.ShapeDtypeStruct] = []
+    constants: dict[int, np.ndarray] = {}
+    ops: list[Op] = []
+    seen: dict[Hashable, tuple[int, ...]] = {}
+
+    def slot(like: Any) -> int:
+        types.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
+        return len(types) - 1
+
+    def constant(value: Any, dtype: Any) -> int:
+        array = np.array(value, dtype)  # a copy: the caller may overwrite the original
+        key = _key(array, True) if merge else len(types)
+        if key not in seen:
+            seen[key] = (slot(array),)
+            constants[seen[key][0]] = array
+        return seen[key][0]
+
+    def emit(primitive: Any, params: Any, inputs: tuple[int, ...], avals: Any) -> tuple[int, ...]:
+        known = [constants.get(each) for each in inputs]
+        if primitive.name == "convert_element_type":
+            if types[inputs[0]].dtype == avals[0].dtype:
+                return inputs
+            if known[0] is not None and np.can_cast(known[0].dtype, avals[0].dtype):
+                return (constant(known[0], avals[0].dtype),)
+        if primitive.name == "pow" and known[1] is not None and known[1].ndim == 0:
+            # Small whole and half powers need no logarithm, and whole ones allow a negative base.
+            twice = 2 * known[1].item()
+            if twice in range(-32, 33):
+                if twice % 2:
+                    inputs = emit(lax.sqrt_p, {"accuracy": None}, inputs[:1], avals)
+                whole = int(twice if twice % 2 else twice / 2)
+                return emit(lax.integer_pow_p, {"y": whole}, inputs[:1], avals)
+        op = Op(primitive, params, inputs, ())
+        key = (primitive, _params_key(op, True), inputs) if merge else len(types)
+        if key not in seen:
+            seen[key] = tuple(slot(aval) for aval in avals)
+            ops.append(op._replace(outputs=seen[key]))
+        return seen[key]
+
+    def walk(closed: Any, arguments: Sequence[int]) -> tuple[int, ...]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        slots = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+            slots[var] = constant(value, var.aval.dtype)
+
+        def read(atom: Any) -> int:
+            return (
+                constant(atom.val, atom.aval.dtype)
+                if isinstance(atom, core.Literal)
+                else slots[atom]
+            )
+
+        for eqn in jaxpr.eqns:
+            inputs = tuple(map(read, eqn.invars))
+            if eqn.primitive.name in inline:
+                outputs = walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+            elif eqn.outvars:
+                outputs = emit(eqn.primitive, eqn.params, inputs, [v.aval for v in eqn.outvars])
+            else:
+                continue
+            slots.update(zip(eqn.outvars, outputs, strict=True))
+        return tuple(map(read, jaxpr.outvars))
+
+    inputs = tuple(slot(var.aval) for var in getattr(closed, "jaxpr", closed).invars)
+    outputs = walk(closed, inputs)
+    live, kept = set(outputs), []
+    for op in reversed(ops):
+        if not live.isdisjoint(op.outputs):
+            live.update(op.inputs)
+            kept.append(op)
+    return Program(
+        inputs, kept[::-1], outputs, {s: constants[s] for s in sorted(live & set(constants))}, types
+    )
+
+
+def _body(op: Op) -> Program:
+    return flatten(op.params["call_jaxpr"])
+
+
+def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _params_key(op: Op, shaped: bool) -> Hashable:
+    if op.primitive.name in CUSTOM_CALLS:
+        # Its rules are fresh closures in every trace. They belong to the function, as its body does.
+        source = op.params["call_jaxpr"].jaxpr.debug_info.func_src_info
+        return source, _key(op.params["call_jaxpr"], shaped)
+    if not shaped and op.primitive.name in ("broadcast_in_dim", "reshape"):
+        return None
+    return tuple((name, _key(value, shaped)) for name, value in op.params.items())
+
+
+def _key(value: Any, shaped: bool) -> Hashable:
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return flatten(value).keyed(shaped)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, tuple | list):
+        return tuple(_key(each, shaped) for each in value)
+    return value if isinstance(value, Hashable) else object()

@@ -1,0 +1,207 @@
+"""Turn a model's function into a `Curve` and the values that it captured."""
+
+import dataclasses
+import math
+import os
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.cache import Cache
+from jaxfit.model.curves import Curve, PointwiseCurve, WholeCurve
+from jaxfit.model.derivatives import with_columns
+from jaxfit.model.fingerprint import fingerprint, with_fresh_arrays
+from jaxfit.model.host import HostCall, HostCurve
+from jaxfit.model.numpy_calls import numpy_on_tracers
+from jaxfit.model.program import CUSTOM_CALLS, Program, flatten
+from jaxfit.status import SlowModelWarning
+
+Shape = tuple[int, ...]
+_EPSILON = float(np.finfo(np.float64).eps)
+_traces = Cache(256)
+_warned: dict[Any, Any] = {}
+
+
+class Predictors(NamedTuple):
+    """x as one fit sees it."""
+
+    arrays: tuple[np.ndarray, ...]  # float64; of those that differ by fit, the first fit's
+    own: tuple[bool, ...]  # whether each fit has its own
+    is_tuple: bool
+
+    def pack(self, arrays: Sequence[Any]) -> Any:
+        return tuple(arrays) if self.is_tuple else arrays[0]
+
+
+class Traced(NamedTuple):
+    """A curve with its inputs. Its arrays are the predictors, if `takes_x`, and then `captured`."""
+
+    curve: Curve
+    numbers: np.ndarray
+    captured: tuple[np.ndarray, ...]
+    takes_x: bool
+    shape: Shape  # of its output
+    host: HostCall | None = None
+
+    def arrays(self, x: Predictors) -> tuple[np.ndarray, ...]:
+        return (*x.arrays, *self.captured) if self.takes_x else self.captured
+
+    def same_as(self, other: "Traced") -> bool:
+        if self.host or other.host:
+            return self.curve == other.curve
+        mine, theirs = (self.numbers, *self.captured), (other.numbers, *other.captured)
+        return self.curve == other.curve and all(
+            a.tobytes() == b.tobytes() for a, b in zip(mine, theirs, strict=True)
+        )
+
+
+class OutputError(ValueError):
+    """The model's output does not go with y."""
+
+
+def trace(
+    function: Callable[..., Any], x: Predictors, shape: Shape | None, example: Sequence[float]
+) -> Traced:
+    """Trace `function(x, *params)`, whose output must have `shape` if that is given.
+
+    `example` holds plausible parameters, for a function that can only be called.
+    """
+    summary = fingerprint(function)
+
+    def attempt(capture_x: bool) -> Traced | Exception:
+        def build() -> Traced:
+            return _trace(function, x, shape, len(example), capture_x)
+
+        try:
+            if summary is None or (capture_x and sum(a.size for a in x.arrays) > 8192):
+                return build()
+            seen = tuple((a.shape, a.tobytes() if capture_x else None) for a in x.arrays)
+            return _traces.get((summary, seen, x.own, x.is_tuple, shape, len(example)), build)
+        except OutputError:
+            raise
+        except Exception as error:  # what a model does to a tracer that it cannot use is open-ended
+            return error
+
+    traced = attempt(False)
+    if not any(x.own) and (isinstance(traced, Exception) or not traced.curve.pointwise):
+        # Given the real x, a model can do with it what it likes, and `x - x.mean()` is pointwise.
+        second = attempt(True)
+        if isinstance(traced, Exception) or (isinstance(second, Traced) and second.curve.pointwise):
+            traced = second
+    return traced if isinstance(traced, Traced) else _on_host(function, x, shape, example, traced)
+
+
+def _trace(
+    function: Callable[..., Any], x: Predictors, shape: Shape | None, count: int, capture_x: bool
+) -> Traced:
+    given = () if capture_x else x.arrays
+
+    def program_of(function: Callable[..., Any]) -> Program:
+        def call(*inputs: Any) -> Any:  # a new function each time, so JAX cannot answer from memory
+            arrays = [np.array(a, float) for a in x.arrays] if capture_x else inputs[: len(given)]
+            return _checked(jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape)
+
+        shapes = [a.shape for a in given] + [()] * count
+        with jax.enable_x64(True), numpy_on_tracers(), np.errstate(all="ignore"):
+            return flatten(
+                jax.make_jaxpr(call)(*(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))
+            )
+
+    program = program_of(function)
+    if any(kind.shape and kind.dtype in (np.float32, np.complex64) for kind in program.types):
+        program = program_of(with_fresh_arrays(function))
+    constants, shape = program.constants, program.types[program.outputs[0]].shape
+    numbers = [s for s, value in constants.items() if not value.ndim and value.dtype == np.float64]
+    arrays = [s for s, value in constants.items() if value.ndim]
+    params = program.inputs[len(given) :]
+    program = dataclasses.replace(
+        program,
+        inputs=(*numbers, *program.inputs[: len(given)], *arrays, *params),
+        constants={s: value for s, value in constants.items() if s not in {*numbers, *arrays}},
+    )
+    pointwise = program.is_pointwise(shape)
+    if pointwise and any(op.primitive.name in CUSTOM_CALLS for op in program.ops):
+        pointwise = with_columns(program.keyed(True), params).is_pointwise(shape)
+    kinds = [program.types[slot].dtype for slot in program.reached_from(params)]
+    resolution = max(float(np.finfo(kind).eps) for kind in kinds if kind.kind in "fc")
+    own = (() if capture_x else x.own) + (False,) * len(arrays)
+    kind, size = (PointwiseCurve, 0) if pointwise else (WholeCurve, math.prod(shape))
+    curve = kind(own, resolution, size, program.keyed(not pointwise))
+    values = np.array([constants[slot] for slot in numbers], float)
+    return Traced(curve, values, tuple(constants[slot] for slot in arrays), not capture_x, shape)
+
+
+def _checked(output: Any, x: Predictors, shape: Shape | None) -> Any:
+    """The model's output as floats of y's shape. Only a true constant is broadcast."""
+    if output.dtype.kind == "c":
+        raise OutputError(
+            "the model is complex but y is real; pass complex y, or return the part that was measured"
+        )
+    output = output.astype(np.float64)
+    if shape is None:
+        shape = output.shape or x.arrays[0].shape
+    if output.shape == shape or (output.ndim == 1 and output.size == math.prod(shape)):
+        return output.reshape(shape)
+    constant = output.ndim == 0 and all(a.shape == shape[-a.ndim :] for a in x.arrays)
+    if constant:
+        return output.__array_namespace__().broadcast_to(output, shape)
+    shapes = " and ".join(str(a.shape) for a in x.arrays)
+    size = math.prod(shape)
+    raise OutputError(
+        f"y has {size} value{'s' * (size != 1)} per fit, in shape {shape}, but x has shape {shapes} "
+        f"and the model's output {output.shape}. Nothing is broadcast: give x one value per point, "
+        "flatten a column of shape (n, 1) with .ravel(), or name y's axis of points with axis="
+    )
+
+
+def _on_host(
+    function: Callable[..., Any],
+    x: Predictors,
+    shape: Shape | None,
+    example: Sequence[float],
+    error: Exception,
+) -> Traced:
+    def call(arrays: Sequence[np.ndarray], *params: float) -> Any:
+        pairs = zip(arrays, x.arrays, strict=True)
+        return function(x.pack([a.reshape(like.shape) for a, like in pairs]), *params)
+
+    try:  # a plain bug shows here, with its own traceback
+        with np.errstate(all="ignore"), jax.enable_x64(True):
+            output = np.asarray(
+                call([np.array(a, float) for a in x.arrays], *np.array(example, float))
+            )
+        shape = _checked(output, x, shape).shape
+    except ArithmeticError:
+        shape = shape or x.arrays[0].shape
+    filename, line, source = failing_line(error)
+    warnings.warn_explicit(
+        f"JAX cannot trace the model at `{source}` ({str(error).splitlines()[0][:120]}), so it is "
+        "fitted on the host with finite differences. For speed, write it with numpy or jax.numpy "
+        "functions, and with where() in place of if.",
+        SlowModelWarning,
+        filename,
+        line,
+        registry=_warned,
+    )
+    host = HostCall(call, math.prod(shape))
+    return Traced(
+        HostCurve(x.own, _EPSILON, host.size), np.array([float(host.ticket)]), (), True, shape, host
+    )
+
+
+def failing_line(error: Exception) -> tuple[str, int, str]:
+    """The file, number and text of the model's own line at which `error` arose."""
+    ours = os.path.dirname(os.path.dirname(__file__))
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = tuple(
+        os.path.join(os.path.dirname(os.path.dirname(np.__file__)), name) + os.sep
+        for name in ("jax", "numpy", "scipy")
+    )
+    theirs = [f for f in frames if not f.filename.startswith((ours + os.sep, *libraries))]
+    frame = (theirs or frames)[-1]
+    return frame.filename, frame.lineno or 0, frame.line or frame.name

@@ -1,0 +1,1 @@
+"""What a fit returns, and what can be computed from it afterwards."""

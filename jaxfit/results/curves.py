@@ -1,0 +1,245 @@
+"""A fit along x: predictions, bands, residuals and the data behind them."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.engine import pipeline
+from jaxfit.engine.batch import Batch, Solution
+from jaxfit.engine.evaluate import evaluate, predictions
+from jaxfit.inputs.data import read_x
+from jaxfit.inputs.problem import engine_arrays
+from jaxfit.inputs.rows import Layout
+from jaxfit.model.trace import Predictors, Traced
+from jaxfit.results.derived import spread
+from jaxfit.results.outcome import Outcome
+
+_BLOCK_VALUES = 1 << 21
+
+
+class Measurements(NamedTuple):
+    """The data of a single fit."""
+
+    x: Any  # as the model takes it
+    y: np.ndarray
+    sigma: np.ndarray | None
+    x_labels: tuple[str, ...]
+    y_label: str
+
+
+def predict(outcome: Outcome, x: Any, batch: tuple[int, ...]) -> np.ndarray:
+    return _joined(outcome, _at_new_x(outcome, x, batch, False)[0])
+
+
+def band(
+    outcome: Outcome, x: Any, batch: tuple[int, ...], level: float, kind: str, sigma: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    if kind not in ("confidence", "prediction"):
+        raise ValueError(f"kind must be 'confidence' or 'prediction', not {kind!r}")
+    problem, solution, width = outcome.problem, outcome.solution, outcome.quantile(level)
+    values, errors = _at_new_x(outcome, x, batch, True)
+    column = (slice(None),) + (None,) * (values.ndim - 1)
+    with np.errstate(all="ignore"):
+        if kind == "prediction":
+            noise = (
+                solution.variance
+                if problem.loss == "squared"
+                else solution.chi2 / outcome.own_dof()
+            )
+            noise = np.abs(values) if problem.loss == "poisson" else noise[column]
+            errors = np.sqrt(
+                errors**2 + noise * _new_sigma(outcome, sigma, batch, values.shape) ** 2
+            )
+        half = np.where(errors == 0, 0, width[column] * errors)
+    return _joined(outcome, values - half), _joined(outcome, values + half)
+
+
+def _new_sigma(outcome: Outcome, sigma: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> Any:
+    data = outcome.problem.data
+    if sigma is None:
+        if data.sigma is None:
+            return 1.0
+        if not data.own_sigma and np.ptp(data.sigma) == 0:
+            return data.sigma[0]
+        raise ValueError(
+            "the fit is weighted, so a prediction band needs the sigma of the new points; pass sigma="
+        )
+    try:
+        return np.broadcast_to(sigma, batch + shape[1:]).reshape(shape)
+    except ValueError:
+        raise ValueError(
+            f"sigma has shape {np.shape(sigma)}; give one value, or one for each new point"
+        ) from None
+
+
+def _at_new_x(outcome: Outcome, x: Any, batch: tuple[int, ...], with_errors: bool) -> np.ndarray:
+    """`(1 or 2, fits, *points)`: the model, and perhaps its standard error."""
+    problem, solution = outcome.problem, outcome.solution
+    predictors, own_x = _read_new_x(outcome, x, batch)
+    traced = _as_fitted(outcome, predictors)
+    size, free = math.prod(traced.shape), problem.parameters.free * with_errors
+    out = np.empty((1 + with_errors, len(solution), size))
+    step = max(1, _BLOCK_VALUES // max(size * (1 + len(free)), 1))
+    for first in range(0, len(solution) if size else 0, step):
+        fits = slice(first, min(first + step, len(solution)))
+        arrays = engine_arrays(
+            traced,
+            predictors,
+            traced.shape,
+            [rows if rows is None else rows[fits] for rows in own_x],
+        )
+        rows = evaluate(traced.curve, traced.numbers, arrays, solution.params[:, fits], size, free)
+        out[0, fits] = rows[0]
+        if with_errors:
+            slopes = np.nan_to_num(np.moveaxis(rows[1:], 0, -1), posinf=0, neginf=0)
+            out[1, fits] = spread(slopes, solution.take(fits).covariance())
+    out[:, np.isnan(solution.cost)] = np.nan
+    return out.reshape(*out.shape[:2], *traced.shape)
+
+
+def _read_new_x(outcome: Outcome, x: Any, batch: tuple[int, ...]) -> tuple[Predictors, Any]:
+    data = outcome.problem.data
+    if data.x.is_tuple:
+        x = tuple(x) if isinstance(x, tuple | list | np.ndarray) and np.iterable(x) else (x,)
+        if len(x) != len(data.x.arrays):
+            raise ValueError(
+                f"the model takes {len(data.x.arrays)} predictors; give x as a tuple of that many"
+            )
+    parts = [np.asarray(each) for each in (x if data.x.is_tuple else (x,))]
+    rank, fullest = len(data.layout.axes), max((part.shape for part in parts), key=len)
+    axes = data.layout.axes if outcome.fits is None else tuple(range(len(batch), len(batch) + rank))
+    layout = Layout.of(fullest, tuple(range(len(fullest))))
+    if batch and len(fullest) == len(batch) + rank and Layout.of(fullest, axes).batch == batch:
+        if any(data.x.own) or data.x.arrays[0].ndim == rank:
+            layout = Layout.of(fullest, axes)
+    each = [read_x(part, layout) for part in parts]
+    predictors = Predictors(
+        tuple(e[0].arrays[0] for e in each), tuple(e[0].own[0] for e in each), data.x.is_tuple
+    )
+    return predictors, [e[1][0] for e in each]
+
+
+def _as_fitted(outcome: Outcome, x: Predictors) -> Traced:
+    """The model on a new x, as it was during the fit even if what it captures has changed since."""
+    problem = outcome.problem
+    old_x = problem.longest_x()
+    fitted = problem.traced(old_x)
+    if fitted.host or fitted.same_as(problem.fresh_trace(old_x)):
+        return problem.trace_on(x, None)
+    if fitted.curve.pointwise and fitted.takes_x and not fitted.captured:
+        shape = (2,) * problem.data.is_complex + np.broadcast_shapes(*(a.shape for a in x.arrays))
+        return fitted._replace(curve=dataclasses.replace(fitted.curve, own=x.own), shape=shape)
+    if x.own == old_x.own and all(
+        np.array_equal(a, b) for a, b in zip(x.arrays, old_x.arrays, strict=True)
+    ):
+        return fitted
+    raise ValueError(
+        "a value that the model reads has changed since the fit; restore it, or fit again"
+    )
+
+
+def _joined(outcome: Outcome, values: np.ndarray) -> np.ndarray:
+    if not outcome.problem.data.is_complex:
+        return values
+    joined = values[:, 0].astype(complex)
+    joined.imag = values[:, 1]
+    return joined
+
+
+def checked_residuals(batch: Batch, solution: Solution, single_precision: bool) -> np.ndarray:
+    """`(fits, points)`. Large data are not copied at the fit, so first make sure they are the same."""
+    y = batch.used_y()
+    with np.errstate(all="ignore"):
+        values = y - predictions(batch, solution.params)[0]
+        change = np.abs(np.sqrt(np.nansum(values**2, 1)) - np.sqrt(solution.rss))
+        eps = 1e-7 if single_precision else batch.curve.resolution
+        slack = 1e3 * eps * np.sqrt(np.nansum(y**2, 1)) + eps**0.5 * np.sqrt(solution.rss)
+        suspects = np.flatnonzero(change > slack)
+        if len(suspects):  # terms that cancel, as with x far from zero, round at their own size
+            params = solution.params[:, suspects]
+            slopes = np.nan_to_num(
+                predictions(batch.take(suspects), params, batch.free)[1:], posinf=0, neginf=0
+            )
+            slack[suspects] += (
+                32
+                * eps
+                * (np.abs(params[list(batch.free)]) * np.linalg.norm(slopes, axis=2)).sum(0)
+            )
+    if (change > slack).any():
+        raise ValueError(
+            "the data have been overwritten since the fit, so its residuals are lost; fit a copy if the array is to be reused"
+        )
+    values[np.isnan(solution.cost)] = np.nan
+    return values
+
+
+def residuals(outcome: Outcome) -> np.ndarray:
+    data, solution = outcome.problem.data, outcome.solution
+    parts = (
+        (block, checked_residuals(batch, solution.take(block), outcome.settings.single_precision))
+        for block, batch in outcome.batches()
+    )
+    if data.lengths is None:
+        values = np.empty((len(solution), *(2,) * data.is_complex, *data.layout.points))
+        for block, part in parts:
+            values[block] = part.reshape(-1, *values.shape[1:])
+        return _joined(outcome, values)
+    starts, rows, flat = np.cumsum(data.lengths) - data.lengths, [np.zeros(0, int)], [np.zeros(0)]
+    for block, part in parts:
+        part = _joined(outcome, part.reshape(len(part), 2, -1)) if data.is_complex else part
+        fit, point = np.nonzero(
+            np.arange(part.shape[1]) < data.lengths[outcome.select(block), None]
+        )
+        rows.append(starts[outcome.select(block)][fit] + point)
+        flat.append(part[fit, point])
+    order = np.concatenate(rows)
+    return np.concatenate(flat)[
+        np.argsort(order if data.order is None else data.order[order], kind="stable")
+    ]
+
+
+def measurements(outcome: Outcome) -> Measurements:
+    data, batch = outcome.problem.data, outcome.batch(slice(0, 1))
+    checked_residuals(batch, outcome.solution, outcome.settings.single_precision)
+    points = data.layout.points if data.lengths is None else (-1,)
+    fits = outcome.select(slice(0, 1))
+    x = [
+        np.array(array if rows is None else np.reshape(rows[fits], points), float)
+        for array, rows in zip(data.x.arrays, data.own_x, strict=True)
+    ]
+    y = _joined(outcome, batch.used_y().reshape(1, *(2,) * data.is_complex, *points))[0]
+    sigma = (
+        None
+        if batch.sigma is None
+        else np.array(batch.sigma, float).ravel()[: y.size].reshape(y.shape)
+    )
+    return Measurements(data.x.pack(x), y, sigma, data.x_labels, data.y_label)
+
+
+def path(outcome: Outcome) -> dict[str, np.ndarray]:
+    """The solvers are deterministic, so the point after k steps is the result of a k-step fit."""
+    start = outcome.problem.batch(outcome.select(slice(0, 1)))
+    if pipeline.needs_search(start) or outcome.is_global or start.loss == "absolute":
+        raise ValueError(
+            "a path needs a complete p0, no shared parameters and a smooth loss; fit again with those"
+        )
+    start = start.replace(scale=outcome.batch(slice(0, 1)).scale)
+    steps = int(outcome.solution.steps[0])
+    counts = np.unique(
+        np.concatenate(
+            [np.arange(min(steps, 300)), np.geomspace(1, max(steps, 1), 100).astype(int) - 1]
+        )
+    )
+    settings = outcome.settings._replace(n_fits=1)
+    points = [
+        pipeline.minimize(start, settings._replace(max_steps=int(count))).params for count in counts
+    ]
+    visited = np.concatenate([*points, outcome.solution.params], axis=1)
+    visited = visited[:, np.append(True, (np.diff(visited) != 0).any(0))]
+    solution = Solution(
+        np.concatenate([np.zeros((Solution.HEAD, visited.shape[1])), visited]), len(visited), 0
+    )
+    values = outcome._replace(solution=solution).values()
+    return {name: values[name] for name in outcome.problem.model.names}

@@ -1,0 +1,84 @@
+"""Whether a point is an optimum, and how well the data determine it, whatever method found it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.solvers import lm
+from jaxfit.solvers.linalg import Factoring, back_substitute, diagonal, every, total
+from jaxfit.status import Status
+
+
+class Verdict(NamedTuple):
+    status: Array  # (*lanes)
+    stderr: Array  # (p, *lanes)
+    correlation: Array  # (p, p, *lanes)
+    dof: Array
+    variance: Array  # of a weighted point
+    upper: Array  # [R z] of all the parameters that no bound holds
+
+
+def judge(
+    state: lm.State, goal: lm.Goal, factoring: Factoring, tol: Array, moving: int | None = None
+) -> Verdict:
+    """Success is that an undamped Gauss-Newton step gains nothing, and that J has full rank."""
+    params, (cost, matrix, _) = state.params, state.local
+    squares = factoring.squares(matrix)
+    noise = lm.rounding(params, squares, goal)
+    upper = factoring.factor(matrix)
+    free = lm.free_to_move(params, factoring.gradient(matrix), goal)
+    projected = upper if free is None else factoring.factor(matrix, None, free)
+    gain = total(projected[:moving, -1] ** 2)
+    stationary = gain <= lm.negligible(cost, 4 * noise, goal, tol)
+
+    size = len(params) if moving is None else moving
+    covariance, loose, rank = unit_covariance(upper[:size, :size], squares[:size], factoring)
+    dof = goal.dof + (size - rank)
+    estimate = jnp.where(dof > 0, cost / dof, np.inf)
+    variance = jnp.where(jnp.isfinite(goal.known_variance), goal.known_variance, estimate)
+    spread = jnp.sqrt(diagonal(covariance))
+    stderr = jnp.where(loose, np.inf, spread * jnp.sqrt(variance))
+    inverse = jnp.where(loose, np.nan, 1 / spread)
+
+    determined = every(~loose)
+    if not factoring.stable:
+        # A fit that is perfect to rounding may rest on an amplitude that is rounding dust.
+        stationary &= cost > (64 * noise) ** 2
+    status = jnp.select(
+        [
+            ~jnp.isfinite(cost),
+            stationary & determined,
+            ~determined & (stationary | state.done),
+            state.done,
+        ],
+        [Status.NOT_FINITE, Status.CONVERGED, Status.UNDETERMINED, Status.STALLED],
+        Status.MAX_STEPS,
+    )
+    return Verdict(
+        status, stderr, covariance * inverse * inverse[:, None], dof, variance, projected
+    )
+
+
+def unit_covariance(
+    upper: Array, squares: Array, factoring: Factoring
+) -> tuple[Array, Array, Array]:
+    """(J'J)^-1, which parameters the data leave loose, and the rank of J.
+
+    Where column k was dropped, column k of R^-1 is a direction along which the model does not
+    change. Each parameter with a share in it is loose; the others' covariance does without it.
+    """
+    size = len(upper)
+    eye = jnp.eye(size, dtype=upper.dtype).reshape(size, size, *[1] * (upper.ndim - 2))
+    inverse = back_substitute(upper, jnp.broadcast_to(eye, upper.shape))
+    dropped = diagonal(upper) == 0
+    loose = dropped
+    if factoring.stable:
+        share = inverse**2 * squares[:, None] > factoring.rank_tolerance * squares
+        loose |= jnp.any(share & dropped, axis=1)
+        inverse = jnp.where(dropped, 0, inverse)
+    covariance = total(inverse[:, k] * inverse[:, k, None] for k in range(size))
+    inflation = diagonal(covariance) * squares
+    loose |= ~(inflation * factoring.rank_tolerance**2 < 1)
+    return covariance, loose, total((~dropped).astype(upper.dtype))
