@@ -46,6 +46,7 @@ class Model:
     ) -> None:
         self.function: Callable[..., Any]  # takes x, then the parameters by position
         self.names: tuple[str, ...]
+        self.formula: str | None = None  # the text, if the model was given as one
         self.defaults: dict[str, float] = {}
         self.bounds: dict[str, tuple[float | None, float | None]] = {}
         self.derived: dict[str, Callable[[Values], Any]] = {}
@@ -56,7 +57,7 @@ class Model:
             vars(self).update(vars(definition))
         elif isinstance(definition, str):
             self.function = _formula_function(definition, tuple(variables or ()))
-            self.names, self.label = self.function.names, definition
+            self.names, self.label, self.formula = self.function.names, definition, definition
         elif callable(definition):
             self.function, self.names, self.defaults = _read_signature(definition, names)
             name = getattr(getattr(definition, "func", definition), "__name__", "model")
