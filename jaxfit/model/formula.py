@@ -11,6 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.scipy import special
 
+from jaxfit.model.special import dawsn, erfcx, voigt_fwhm, voigt_profile, wofz
+
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
 
@@ -32,6 +34,11 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "max": (jnp.maximum, 2),
     "where": (jnp.where, 3),
     "clip": (jnp.clip, 3),
+    "wofz": (wofz, 1),
+    "erfcx": (erfcx, 1),
+    "dawsn": (dawsn, 1),
+    "voigt_profile": (voigt_profile, 3),
+    "voigt_fwhm": (voigt_fwhm, 2),
 }
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

@@ -7,14 +7,17 @@ import numbers
 import operator
 import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import jax
 import numpy as np
 
 from jaxfit.model.formula import Formula
+from jaxfit.model.numpy_calls import numpy_on_tracers, on_host
 
 Values = dict[str, Any]
 
@@ -24,7 +27,7 @@ class Model:
 
     Args:
         definition: a function `f(x, a, b, ...)` or a formula such as `"a*exp(-x/tau) + c"`.
-        names: the parameter names, needed only for `f(x, *p)`.
+        names: the parameter names of `f(x, *p)`, or those of a formula in another order.
         variables: a formula's predictors, if they are not `x` or `x1`, `x2`, ...
         bounds: natural limits such as `{"tau": (0, None)}`. A fit's own `bounds` replace them.
         derived: formulas of the parameters by name, for `Fit.derive` and the summary.
@@ -51,17 +54,21 @@ class Model:
         self.bounds: dict[str, tuple[float | None, float | None]] = {}
         self.derived: dict[str, Callable[[Values], Any]] = {}
         self.canonical: Callable[[Values], Values] | None = None
-        # Names of parts that are the same curve, such as two peaks; their order is arbitrary.
-        self.parts: tuple[tuple[Callable[..., Any], tuple[str, ...]], ...] = ()
+        self.kind: Hashable  # equal for models that are the same curve under other names
+        # The kind and names of each term of a sum. Terms of one kind can trade places.
+        self.parts: tuple[tuple[Hashable, tuple[str, ...]], ...] = ()
         if isinstance(definition, Model):
             vars(self).update(vars(definition))
         elif isinstance(definition, str):
-            self.function = _formula_function(definition, tuple(variables or ()))
-            self.names, self.label, self.formula = self.function.names, definition, definition
+            parsed = _formula_function(definition, tuple(variables or ()), tuple(names or ()))
+            self.function, self.names = parsed, parsed.names
+            self.label = self.formula = definition
+            self.kind = definition, parsed.variables, parsed.names
         elif callable(definition):
             self.function, self.names, self.defaults = _read_signature(definition, names)
             name = getattr(getattr(definition, "func", definition), "__name__", "model")
             self.label = "model" if name == "<lambda>" else name
+            self.kind = definition if isinstance(definition, types.FunctionType) else object()
         else:
             raise TypeError(
                 "model must be a function f(x, a, b, ...), a formula or a jaxfit.Model, "
@@ -72,17 +79,28 @@ class Model:
         if bounds:
             self.check_names(bounds, "bounds")
             self.bounds = {**self.bounds, **bounds}
-        if derived:
-            self.derived = {**self.derived, **{k: Formula(v) for k, v in derived.items()}}
+        for name, text in (derived or {}).items():
+            quantity = Formula(text)
+            self.check_names(quantity.names, f"derived[{name!r}]")
+            if name in self.names:
+                raise ValueError(f"derived names {name!r}, which is a parameter; rename it")
+            self.derived = {**self.derived, name: quantity}
         self.canonical = canonical or self.canonical
 
     def __call__(self, x: Any, *values: Any, **named: Any) -> Any:
+        """The curve at `x`: a float64 NumPy array, unless JAX is tracing an argument."""
         self.check_names(named, "the call")
         given = {**self.defaults, **dict(zip(self.names, values, strict=False)), **named}
         if len(values) > len(self.names) or len(given) < len(self.names):
             raise TypeError(f"the model takes x and then {', '.join(self.names)}")
-        x = np.asarray(x, float) if isinstance(x, list | range) else x
-        return self.function(x, *(given[name] for name in self.names))
+        arguments = [x, *(given[name] for name in self.names)]
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+            with numpy_on_tracers():
+                x = np.asarray(x, float) if isinstance(x, list | range) else x
+                return self.function(x, *arguments[1:])
+        with on_host(), jax.ensure_compile_time_eval():
+            output = self.function(*map(_in_float64, arguments))
+        return output if isinstance(output, jax.core.Tracer) else np.array(output)[()]
 
     def __repr__(self) -> str:
         return f"Model({self.label!r}, parameters: {', '.join(self.names)})"
@@ -115,12 +133,37 @@ class Model:
             return {name: values[prefix + name] for name in self.names}
 
         model = copy.copy(self)
-        model.names = tuple(prefix + name for name in self.names)
+        model.names, model.formula = tuple(prefix + name for name in self.names), None
         model.defaults, model.bounds = renamed(self.defaults), renamed(self.bounds)
         model.derived = renamed({k: lambda v, f=f: f(plain(v)) for k, f in self.derived.items()})
         model.parts = tuple((f, tuple(prefix + n for n in names)) for f, names in self.parts)
         if canonical := self.canonical:
             model.canonical = lambda values: renamed(canonical(plain(values)))
+        return model
+
+    def without(self, *names: str) -> "Model":
+        """The same model with `names`, such as an offset, set to zero and removed."""
+        self.check_names(names, "without")
+        function, every, zeros = self.function, self.names, dict.fromkeys(names, 0.0)
+
+        def kept(mapping: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in mapping.items() if name not in zeros}
+
+        def reduced(kind: Hashable, own: tuple[str, ...]) -> tuple[Hashable, tuple[str, ...]]:
+            gone = tuple(i for i, name in enumerate(own) if name in zeros)
+            return (kind, gone) if gone else kind, tuple(n for n in own if n not in zeros)
+
+        def rest_only(x: Any, *values: Any) -> Any:
+            given = zeros | dict(zip(rest, values, strict=True))
+            return function(x, *(given[name] for name in every))
+
+        kind, rest = reduced(self.kind, every)
+        model = Model(rest_only, names=rest, bounds=kept(self.bounds))
+        model.label, model.kind, model.defaults = self.label, kind, kept(self.defaults)
+        model.derived = {k: lambda v, f=f: f(v | zeros) for k, f in self.derived.items()}
+        model.parts = tuple(reduced(*part) for part in self.parts)
+        if canonical := self.canonical:
+            model.canonical = lambda values: kept(canonical(values | zeros))
         return model
 
     def __add__(self, other: "ModelLike") -> "Model":
@@ -162,6 +205,14 @@ def as_model(model: ModelLike, *examples: Any) -> Model:
         return Model(model, names=[*error.leading, *(n for n in names if n not in error.leading)])
 
 
+def _in_float64(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_in_float64, value))
+    array = np.asarray(value)
+    numeric = array.dtype.kind in "biufc"
+    return array.astype(np.promote_types(array.dtype, np.float64))[()] if numeric else value
+
+
 class _UncountedError(ValueError):
     """A function takes *args, and nothing says how many."""
 
@@ -189,7 +240,9 @@ class FormulaFunction:
 
 
 @functools.lru_cache(maxsize=256)
-def _formula_function(text: str, variables: tuple[str, ...]) -> FormulaFunction:
+def _formula_function(
+    text: str, variables: tuple[str, ...], order: tuple[str, ...]
+) -> FormulaFunction:
     formula = Formula(text)
     if not variables:
         numbered = [int(name[1:]) for name in formula.names if re.fullmatch(r"x[1-9]\d?", name)]
@@ -201,7 +254,12 @@ def _formula_function(text: str, variables: tuple[str, ...]) -> FormulaFunction:
             f"the formula {text!r} does not use its variable, {' or '.join(variables)}; "
             f"give that name to the one of {', '.join(names)} that is the predictor"
         )
-    return FormulaFunction(formula, variables, names)
+    if order and sorted(order) != sorted(names):
+        raise ValueError(
+            f"names holds {', '.join(order)}; list each of the formula's parameters once: "
+            f"{', '.join(names)}"
+        )
+    return FormulaFunction(formula, variables, order or names)
 
 
 def _read_signature(
@@ -254,7 +312,8 @@ def _combine(join: Callable[..., Any], symbol: str, left: Model, other: ModelLik
     if both := [name for name in left.names if name in right.names]:
         raise ValueError(
             f"both models have a parameter called {both[0]!r}; "
-            "rename one model's with .prefixed('p1_'), and use tied= if they should be equal"
+            "rename one model's with .prefixed('p1_') and use tied= if they should be equal, "
+            f"or drop one with .without({both[0]!r})"
         )
     first, second, count = left.function, right.function, len(left.names)
     model = Model(
@@ -267,9 +326,12 @@ def _combine(join: Callable[..., Any], symbol: str, left: Model, other: ModelLik
         for m in (left, right)
     ]
     model.label = f" {symbol} ".join(labels)
-    model.defaults, model.derived = left.defaults | right.defaults, left.derived | right.derived
-    if symbol == "+":
-        model.parts = sum((m.parts or ((m.function, m.names),) for m in (left, right)), ())
+    model.kind, model.defaults = (left.kind, symbol, right.kind), left.defaults | right.defaults
+    # A name with two meanings is dropped, or it would silently answer for one side only.
+    taken = {*model.names, *(left.derived.keys() & right.derived.keys())}
+    model.derived = {k: f for k, f in (left.derived | right.derived).items() if k not in taken}
+    terms = {"+": (left, right), "-": (left,), "*": ()}[symbol]
+    model.parts = sum((m.parts or ((m.kind, m.names),) for m in terms), ())
     if rules := [m.canonical for m in (left, right) if m.canonical]:
         model.canonical = lambda values: {k: v for rule in rules for k, v in rule(values).items()}
     return model

@@ -18,18 +18,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
+from jaxfit.model.special import dawsn, erfcx, voigt_profile, wofz
+
 _lock = threading.Lock()
 _users = 0
 
 
-def voigt_profile(x: Any, sigma: Any, gamma: Any) -> Any:
-    """A Gaussian of deviation `sigma` convolved with a Lorentzian of half width `gamma`."""
-    width = sigma * 2**0.5
-    return special.wofz((x + 1j * gamma) / width).real / (width * np.pi**0.5)
-
-
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "voigt_profile": voigt_profile,
+    "wofz": wofz,
+    "erfcx": erfcx,
+    "dawsn": dawsn,
     "psi": special.digamma,
     "exp10": lambda x: 10.0**x,
     "log_expit": jax.nn.log_sigmoid,
@@ -94,7 +93,7 @@ def numpy_on_tracers() -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """For running a user's function outside a kernel: in 64 bits, on the CPU, NumPy calls allowed."""
+    """Runs a user's function outside a kernel: in 64 bits, on the CPU, NumPy calls allowed."""
     with (
         jax.enable_x64(True),
         jax.default_device("cpu"),

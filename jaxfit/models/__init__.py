@@ -1,26 +1,42 @@
-"""Ready-made models."""
+"""Ready-made models, which fit with no start and give one canonical answer.
+
+>>> import jaxfit as jf
+>>> (jf.models.gaussian + jf.models.line).names
+('height', 'center', 'sigma', 'slope', 'intercept')
+"""
 
 from jaxfit.model.model import Model
+from jaxfit.models.library import (
+    constant,
+    damped_sine,
+    dose_response,
+    double_exponential,
+    elliptic_gaussian_2d,
+    exponential,
+    gaussian,
+    gaussian_2d,
+    gompertz,
+    line,
+    logistic,
+    lorentzian,
+    michaelis_menten,
+    polynomial,
+    power_law,
+    pseudo_voigt,
+    rotated_gaussian_2d,
+    sine,
+    stretched_exponential,
+    voigt,
+)
 
-
-def _named(label: str, formula: str) -> Model:
-    model = Model(formula)
-    model.label = label
-    return model
-
-
-def polynomial(degree: int) -> Model:
-    """`c0 + c1*x + ... + cn*x^n`."""
-    terms = ["c0", "c1*x", *(f"c{k}*x^{k}" for k in range(2, degree + 1))]
-    return _named(f"polynomial({degree})", " + ".join(terms[: degree + 1]))
-
-
-constant = _named("constant", "offset")
-line = _named("line", "slope*x + intercept")
-exponential = _named("exponential", "amplitude*exp(-x/tau) + offset")
-gaussian = _named("gaussian", "height*exp(-0.5*((x - center)/sigma)^2)")
+__all__ = [
+    "catalog", "constant", "damped_sine", "dose_response", "double_exponential",
+    "elliptic_gaussian_2d", "exponential", "gaussian", "gaussian_2d", "gompertz", "line",
+    "logistic", "lorentzian", "michaelis_menten", "polynomial", "power_law", "pseudo_voigt",
+    "rotated_gaussian_2d", "sine", "stretched_exponential", "voigt",
+]  # fmt: skip
 
 
 def catalog() -> dict[str, Model]:
-    """Every ready-made model by name."""
+    """Every ready-made model by name. `polynomial` is a function of the degree, and not listed."""
     return {name: value for name, value in globals().items() if isinstance(value, Model)}
