@@ -1,0 +1,127 @@
+"""What all pictures share: axes, scales, legends, and users' text."""
+
+import math
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.gridspec import GridSpec
+
+DATA, FAILED = "0.4", "#e8384f"
+_HIDDEN = "\N{ZERO WIDTH SPACE}"
+
+
+def literal(text: Any) -> str:
+    """`text` in a form that matplotlib does not read as mathematics."""
+    return str(text).replace("$", r"\$") if mpl.rcParams["text.parse_math"] else str(text)
+
+
+def entry(text: Any) -> str:
+    """`text` as the label of an artist. Legends skip a label that starts with an underscore."""
+    label = literal(text)
+    return _HIDDEN + label if label.startswith("_") else label
+
+
+def legend(ax: Axes, crowded: bool = False, **options: Any) -> None:
+    """A legend of all that is labelled. Finding the best place is too slow on `crowded` axes."""
+    handles, labels = ax.get_legend_handles_labels()
+    if handles:
+        options = {"loc": "upper right" if crowded else "best", "fontsize": "small", **options}
+        for text in ax.legend(handles, labels, **options).get_texts():
+            text.set_text(text.get_text().removeprefix(_HIDDEN))
+
+
+def label(ax: Axes, x: Any, y: Any) -> None:
+    ax.set_xlabel(literal(x))
+    ax.set_ylabel(literal(y))
+
+
+def assignments(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} = {value:.4g}" for name, value in values.items())
+
+
+def panel(ax: Any) -> Axes:
+    return panels(ax, 1, 1)[0]
+
+
+def panels(
+    ax: Any,
+    rows: int,
+    columns: int,
+    size: tuple[float, float] | None = None,
+    cells: list[int] | None = None,
+    heights: list[float] | None = None,
+) -> np.ndarray:
+    """A flat array with the axes of some `cells` of a grid, by default of all.
+
+    `ax` is None for a new figure of `size` inches, an `Axes` to divide, or one for each cell.
+    """
+    cells = list(range(rows * columns)) if cells is None else cells
+    if ax is None:
+        figure = plt.figure(figsize=size, layout="constrained")
+        grid = figure.add_gridspec(rows, columns, height_ratios=heights)
+        return np.array([figure.add_subplot(grid[cell]) for cell in cells])
+    given = np.ravel(ax)
+    if not all(isinstance(each, Axes) for each in given):
+        raise TypeError(f"ax must be matplotlib axes, or None for a new figure, not {ax!r}")
+    if len(given) == len(cells):
+        return given
+    if len(given) != 1:
+        raise ValueError(
+            f"ax holds {len(given)} axes, and this picture has {len(cells)}; "
+            "give that many, or a single one"
+        )
+    first = given[0]
+    place = first.get_subplotspec()
+    if place is None:
+        left, bottom, right, top = first.get_position().extents
+        place = GridSpec(1, 1, first.figure, left, bottom, right, top)[0]
+    # A layout engine makes room for labels itself.
+    gaps = {} if first.figure.get_layout_engine() else {"wspace": 0.5, "hspace": 0.4}
+    if heights:
+        gaps = {"hspace": 0.06 if gaps else 0.02}
+    inner = place.subgridspec(rows, columns, height_ratios=heights, **gaps)
+    first.set_subplotspec(inner[cells[0]])
+    return np.array([first, *(first.figure.add_subplot(inner[cell]) for cell in cells[1:])])
+
+
+def wrapped_panels(ax: Any, count: int, width: float, height: float) -> np.ndarray:
+    """`count` panels in rows, each of this size in inches."""
+    columns = 2 if count == 4 else min(count, 3 if count < 10 else 4)
+    rows = math.ceil(count / columns)
+    return panels(ax, rows, columns, (width * columns, height * rows), list(range(count)))
+
+
+def natural_scale(values: np.ndarray) -> dict[str, Any]:
+    """Arguments of `set_xscale`: logarithmic where a linear axis would crowd most of the values."""
+    values = np.unique(values[np.isfinite(values)])
+    positive = values[values > 0]
+    if len(positive) >= 4 and values[0] >= 0 and positive[-1] >= 50 * positive[0]:
+        low, middle, high = positive[0], np.median(positive), positive[-1]
+        if middle < 0.15 * high and 0.25 < np.log(middle / low) / np.log(high / low) < 0.75:
+            # A zero beside them, such as a control dose, has no place on a logarithmic axis.
+            return {"value": "log"} if values[0] else {"value": "symlog", "linthresh": low}
+    return {"value": "linear"}
+
+
+def scale_x(ax: Axes, x: np.ndarray, xscale: str | None) -> None:
+    """Set the scale that was asked for, or else the natural one if the axes are still untouched."""
+    if xscale is not None:
+        ax.set_xscale(xscale)
+    elif not ax.has_data() and ax.get_xscale() == "linear":
+        ax.set_xscale(**natural_scale(x))
+
+
+def bulk(values: np.ndarray) -> tuple[float, float]:
+    """The range of the finite values, without the few that would squeeze the rest together."""
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return 0.0, 1.0
+    low, high = np.percentile(values, [2, 98], method="nearest")
+    inside = values[(values >= low - (high - low)) & (values <= high + (high - low))]
+    low, high = (inside.min(), inside.max()) if high > low else (values.min(), values.max())
+    if high - low <= 1e-9 * abs(high):
+        return float(low - (0.05 * abs(low) or 0.5)), float(high + (0.05 * abs(high) or 0.5))
+    return float(low), float(high)

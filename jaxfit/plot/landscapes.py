@@ -1,0 +1,208 @@
+"""The error over one parameter, over two, and over each pair of a larger grid."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import BoundaryNorm, ListedColormap
+from matplotlib.patheffects import withStroke
+
+from jaxfit.plot.canvas import entry, label, legend, natural_scale, panel, panels, scale_x
+from jaxfit.plot.surface import Surface, choose, project, read_paths
+
+if TYPE_CHECKING:
+    from jaxfit.results.landscape import Landscape
+
+_PATH_COLORS = ("#e8590c", "#862e9c", "#2b8a3e", "#c2255c", "#8c564b", "#e6b800")
+_STAR: dict[str, Any] = {
+    "marker": "*", "markersize": 13, "color": "gold", "markeredgecolor": "0.1",
+    "markeredgewidth": 0.7, "linestyle": "", "zorder": 5,
+}  # fmt: skip
+_BANDS = 12
+
+
+def profile(
+    landscape: "Landscape",
+    ax: Any = None,
+    *,
+    name: str | None = None,
+    quantity: str | None = None,
+    level: float | None = 0.95,
+) -> Axes:
+    """The error against one parameter, with its minimum and its confidence interval.
+
+    Args:
+        name: the parameter, if the grid has several. The others take their best grid values.
+        quantity: "rss", "rmse" or "chi2"; by default the one that a fit would minimise.
+        level: of the confidence interval, or None to leave it out.
+    """
+    surface = project(landscape, choose(landscape, name, 1), quantity)
+    ax = panel(ax)
+    _draw_profile(ax, surface, landscape, level)
+    legend(ax)
+    return ax
+
+
+def _draw_profile(ax: Axes, surface: Surface, landscape: "Landscape", level: float | None) -> None:
+    ((name, values),) = surface.axes.items()
+    scale_x(ax, values, None)
+    ax.plot(values, surface.height, ".-" if len(values) <= 30 else "-", linewidth=1.8)
+    (best,), height, text = surface.lowest()
+    ax.plot(best, height, label=entry(f"{text}, {surface.label} = {height:.4g}"), **_STAR)
+    if level is not None:
+        spans = _spans_below(values, surface.chi2, landscape.threshold(level, 1))
+        for index, (low, high) in enumerate(spans):
+            text = "" if index else f"{100 * level:g}% confidence interval"
+            ax.axvspan(low, high, color="C0", alpha=0.18, linewidth=0, label=text)
+    if np.nanmax(surface.height) > 1e3 * height > 0 and np.nanmedian(surface.height) < 0.05 * (
+        np.nanmax(surface.height)
+    ):  # one steep wall would flatten the valley
+        ax.set_yscale("log")
+    label(ax, name, surface.label)
+
+
+def _spans_below(x: np.ndarray, y: np.ndarray, limit: float) -> list[tuple[float, float]]:
+    """Where `y <= limit`, with the ends interpolated between grid points."""
+
+    def crossing(inside: int, outside: int) -> float:
+        if not 0 <= outside < len(x) or np.isnan(y[outside]):
+            return x[inside]
+        return float(np.interp(limit, y[[inside, outside]], x[[inside, outside]]))
+
+    changes = np.flatnonzero(np.diff(y <= limit, prepend=False, append=False)).reshape(-1, 2)
+    return [(crossing(first, first - 1), crossing(end - 1, end)) for first, end in changes]
+
+
+def contour(
+    landscape: "Landscape",
+    ax: Any = None,
+    *,
+    names: Sequence[str] | None = None,
+    paths: Any = None,
+    quantity: str | None = None,
+    level: float | None = 0.95,
+    colorbar: bool = True,
+) -> Axes:
+    """A contour map over two parameters, with the minimum and their joint confidence region.
+
+    Args:
+        names: the horizontal and the vertical parameter. Any others take their best grid values.
+        paths: a path, or a dict of them by label. A path is a single `Fit` that was given a `p0`,
+            a dict of arrays by parameter, a list of dicts, or an array `(steps, parameters)` with
+            its columns in the order of the grid.
+        quantity, level: as in `profile`.
+    """
+    surface = project(landscape, choose(landscape, names, 2), quantity)
+    routes = read_paths(paths, landscape)
+    ax = panel(ax)
+    filled = _draw_contour(ax, surface, landscape, level, routes)
+    if colorbar:
+        ticks = filled.levels[::2]
+        ax.figure.colorbar(filled, ax=ax, label=surface.label, ticks=ticks, format=_format(ticks))
+    legend(ax, loc=_free_corner(ax))
+    return ax
+
+
+def _draw_contour(
+    ax: Axes,
+    surface: Surface,
+    landscape: "Landscape",
+    level: float | None,
+    routes: dict[str, dict[str, np.ndarray]],
+) -> Any:
+    (x_name, x), (y_name, y) = surface.axes.items()
+    ax.set_xscale(**natural_scale(x))
+    ax.set_yscale(**natural_scale(y))
+    levels = _levels(surface.height)
+    shades = ListedColormap(colormaps["Blues_r"](np.linspace(0.22, 0.97, len(levels) - 1)))
+    filled = ax.contourf(
+        x, y, surface.height.T, levels, cmap=shades, norm=BoundaryNorm(levels, shades.N)
+    )
+    if np.isnan(surface.height).any():
+        ax.set_facecolor("0.75")
+        ax.plot([], [], "s", color="0.75", label="model not finite")
+    best, _, text = surface.lowest()
+    ax.plot(*best, label=entry(text), **_STAR)
+    if level is not None:
+        limit, text = landscape.threshold(level, 2), f"{100 * level:g}% confidence region"
+        if np.nanmin(surface.chi2) < limit < np.nanmax(surface.chi2):
+            ax.contour(x, y, surface.chi2.T, [limit], colors="0.1", linewidths=1.2, zorder=4)
+            ax.plot([], [], color="0.1", linewidth=1.2, label=text)
+        elif limit >= np.nanmax(surface.chi2):
+            ax.plot([], [], " ", label=f"{text}: the whole grid")
+    for (name, route), color in zip(routes.items(), itertools.cycle(_PATH_COLORS)):
+        if missing := [each for each in surface.axes if each not in route]:
+            raise ValueError(f"the path {name!r} has no values of {missing[0]}; add them")
+        across, up = route[x_name], route[y_name]
+        ax.plot(
+            across, up, "o-" if len(up) <= 40 else "-", color=color, markersize=3.5, linewidth=1.5,
+            path_effects=[withStroke(linewidth=2.6, foreground="white")], label=entry(name),
+        )  # fmt: skip
+        ax.plot(across[:1], up[:1], "o", color="white", markeredgecolor="0.1", zorder=4)
+    ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))  # a stray step must not shrink the map
+    label(ax, x_name, y_name)
+    return filled
+
+
+def _levels(height: np.ndarray) -> np.ndarray:
+    """Heights that part the map into bands, narrow ones near the minimum, at any range of values."""
+    levels = np.unique(np.nanquantile(height, np.linspace(0, 1, _BANDS + 1) ** 2))
+    return levels if len(levels) > 1 else levels + np.array([0, abs(levels[0]) or 1])
+
+
+def _format(ticks: np.ndarray) -> str:
+    """A format with the fewest digits that tell the ticks apart."""
+    enough = (n for n in range(3, 17) if len({f"{t:.{n}g}" for t in ticks}) == len(ticks))
+    return f"%.{next(enough, 17)}g"
+
+
+def _free_corner(ax: Axes) -> str:
+    """The corner that hides the least of the minimum and the paths."""
+    to_axes = ax.transScale + ax.transLimits
+    lines = [to_axes.transform(np.asarray(line.get_xydata())) for line in ax.lines]
+
+    def hidden(corner: str) -> float:
+        centre = (0.7 if "right" in corner else 0.3, 0.9 if "upper" in corner else 0.1)
+        near = [np.exp(-(((line - centre) / (0.4, 0.2)) ** 2).sum(1)) for line in lines]
+        return sum(np.nanmax(each, initial=0) for each in near)
+
+    return min(("upper right", "lower left", "upper left", "lower right"), key=hidden)
+
+
+def pairs(
+    landscape: "Landscape",
+    ax: Any = None,
+    *,
+    names: Sequence[str] | None = None,
+    paths: Any = None,
+    quantity: str | None = None,
+    level: float | None = 0.95,
+) -> np.ndarray:
+    """A triangle of panels: each parameter's `profile`, and below those each pair's `contour`.
+
+    The axes are returned row by row. Each map has its own shades, darkest at the minimum.
+    """
+    names = choose(landscape, names, None)
+    routes, count = read_paths(paths, landscape), len(names)
+    cells = [(row, column) for row in range(count) for column in range(row + 1)]
+    size = (2.5 * count + 0.5, 2.2 * count + 0.3)
+    axes = panels(ax, count, count, size, [row * count + column for row, column in cells])
+    for each, (row, column) in zip(axes, cells, strict=True):
+        if row == column:
+            surface = project(landscape, [names[row]], quantity)
+            _draw_profile(each, surface, landscape, level)
+            each.set_title(entry(surface.lowest()[2]), fontsize="small")
+        else:
+            surface = project(landscape, [names[column], names[row]], quantity)
+            _draw_contour(each, surface, landscape, level, routes)
+    # One legend serves all the maps, in the empty corner. The titles say where the minimum is.
+    handles, texts = axes[1].get_legend_handles_labels()
+    texts = [
+        "lowest point" if h.get_marker() == "*" else t for h, t in zip(handles, texts, strict=True)
+    ]
+    key = axes[0].legend(handles, texts, loc="upper left", bbox_to_anchor=(1.25, 1), frameon=False)
+    key.set_in_layout(False)
+    return axes
