@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import functools
 import math
 import operator
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.scipy import special
 
-from jaxfit.model.special import dawsn, erfcx, voigt_fwhm, voigt_profile, wofz
+from jaxfit.model.special import bessel_j, dawsn, erfcx, voigt_fwhm, voigt_profile, wofz
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
@@ -34,6 +35,8 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "max": (jnp.maximum, 2),
     "where": (jnp.where, 3),
     "clip": (jnp.clip, 3),
+    "j0": (functools.partial(bessel_j, 0), 1),
+    "j1": (functools.partial(bessel_j, 1), 1),
     "wofz": (wofz, 1),
     "erfcx": (erfcx, 1),
     "dawsn": (dawsn, 1),

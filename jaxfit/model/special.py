@@ -1,7 +1,7 @@
-"""The Faddeeva function and its relatives, from elementwise operations on real numbers.
+"""Special functions that JAX lacks or loops over, from elementwise operations on real numbers.
 
-JAX's own `wofz` loops over a table, which would keep a model off the pointwise path. The method is
-that of J. A. C. Weideman, SIAM J. Numer. Anal. 31 (1994) 1497: in the upper half plane,
+JAX's own `wofz` loops over a table, which would keep a model off the pointwise path. The method here
+is that of J. A. C. Weideman, SIAM J. Numer. Anal. 31 (1994) 1497: in the upper half plane,
 
     w(z) = u / sqrt(pi) + 2 u^2 p(2 L u - 1),  where u = 1 / (L - iz)
 
@@ -63,6 +63,25 @@ def erfcx(x: Any) -> Array:
 def dawsn(x: Any) -> Array:
     """Dawson's integral of a real x."""
     return _scaled_faddeeva(*_floats(x, 0.0, 1.0))[1] * (_ROOT_PI / 2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def bessel_j(order: int, x: Any) -> Array:
+    """The Bessel function J0 or J1 of a real x."""
+    (x,) = _floats(x)
+    near = jnp.abs(x) < 20
+    # Bessel's integral, by the midpoint rule on a quarter turn: the error is about J52(x).
+    nodes = np.sin((np.arange(13) + 0.5) * np.pi / 26).tolist()
+    integral = sum(s * jnp.sin(s * x) if order else jnp.cos(s * x) for s in nodes) / len(nodes)
+    # Hankel's expansion for large arguments, DLMF 10.17.3.
+    far = jnp.where(near, 20, jnp.abs(x))
+    term, sums = jnp.ones_like(far), [jnp.ones_like(far), jnp.zeros_like(far)]
+    for k in range(1, 16):
+        term *= (-1) ** (k + 1) * (4 * order**2 - (2 * k - 1) ** 2) / (8 * k) / far
+        sums[k % 2] += term
+    phase = far - math.pi * (order / 2 + 0.25)
+    wave = (sums[0] * jnp.cos(phase) - sums[1] * jnp.sin(phase)) / jnp.sqrt(math.pi / 2 * far)
+    return jnp.where(near, integral, wave * jnp.sign(x) if order else wave)
 
 
 def _floats(*values: Any) -> list[Array]:
