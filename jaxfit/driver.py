@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 
-from jaxfit.engine import coupled, pipeline, streaming
+from jaxfit.engine import coupled, devices, pipeline, rounds, streaming
 from jaxfit.engine.batch import Batch, Selection, Settings, Solution
+from jaxfit.engine.resident import DeviceRows, DeviceSolution
 from jaxfit.engine.search import sharing
-from jaxfit.engine.workers import each_block
+from jaxfit.engine.workers import each_block, split
 from jaxfit.inputs.problem import Problem
 from jaxfit.model.canonical import preferred
 from jaxfit.solvers.objectives import SHAPES
@@ -17,6 +19,8 @@ from jaxfit.status import Status
 def solve_problem(problem: Problem, settings: Settings, progress: bool | None = False) -> Solution:
     if problem.parameters.n_shared and problem.data.n_fits > 1:
         return _solve_globally(problem, settings, progress)
+    if isinstance(problem.data.y, DeviceRows) and (found := _solve_in_place(problem, settings)) is not None:
+        return found
     sizes = len(problem.parameters.names), len(problem.parameters.free)
     solution = Solution(np.empty((Solution.height(*sizes), problem.data.n_fits)), *sizes)
     guide = _learn_guide(problem, settings)
@@ -34,6 +38,26 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
 
     each_block(work, problem.blocks(settings), settings, progress)
     return solution
+
+
+def _solve_in_place(problem: Problem, settings: Settings) -> Solution | None:
+    """A plain fit of data on one accelerator. Only its status and its hard fits reach the host."""
+    batch = problem.batch(slice(0, problem.data.n_fits))
+    plain = settings.method in ("auto", "lm") and not settings.starts and batch.loss not in SHAPES
+    in_tiles = len(settings.devices) == 1 and rounds.uses_tiles(batch, settings)
+    if not plain or not in_tiles or pipeline.needs_search(batch) or problem.model.canonical or devices.is_cpu(settings.devices[0]):
+        return None
+    table = rounds.first_round_on_device(batch, settings)
+    with jax.enable_x64(True):
+        status = np.array(table[Solution.HEAD - 1])
+    left = np.flatnonzero(status)
+    patch = Solution.empty(batch, len(left))
+
+    def work(block: Selection, settings: Settings) -> None:
+        patch.put(block, pipeline.fit_batch(batch.take(left[block]), settings))
+
+    each_block(work, split(len(left), batch.n_points, settings), settings)
+    return DeviceSolution.patched(table, status, left, patch)
 
 
 def _sample(problem: Problem) -> list[Batch]:
@@ -62,12 +86,15 @@ def _make_canonical(problem: Problem, batch: Batch, settings: Settings, found: S
     parameters = problem.parameters
     values = parameters.completion()(found.params)
     unstarted = {parameters.names[index] for index in batch.missing}
-    wanted = preferred(problem.model, values, unstarted)
-    params = np.array([wanted[name] for name in parameters.names])
-    held = [index for index in range(len(params)) if index not in batch.free]
-    allowed = (params[held] == found.params[held]).all(0) & (batch.clipped(params) == params).all(0)
+    held = [index for index in range(len(found.params)) if index not in batch.free]
+    params = found.params
+    for movable in (), unstarted:  # the model's own rule, and then the order of its parts as well
+        wanted = preferred(problem.model, values, movable)
+        image = np.array([wanted[name] for name in parameters.names])
+        allowed = (image[held] == found.params[held]).all(0) & (batch.clipped(image) == image).all(0)
+        params = np.where(allowed, image, params)
     fits = np.flatnonzero(
-        allowed & (params != found.params).any(0) & (found.status < Status.NOT_FINITE)
+        (params != found.params).any(0) & (found.status < Status.NOT_FINITE)
     )
     if len(fits):
         mirrored = batch.replace(params=params, missing=()).take(fits)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfit.driver import solve_problem
 from jaxfit.engine.batch import Settings
+from jaxfit.engine.resident import DeviceRows
 from jaxfit.inputs.data import Data, read_data
 from jaxfit.inputs.faults import check_call, raise_fault
 from jaxfit.inputs.options import read_loss, read_settings
@@ -128,6 +129,8 @@ def pose(
     size = math.prod(data.layout.shape) if data.lengths is None else int(data.lengths.sum())
     # A small global fit is one problem, and is polished like a single fit.
     single = data.n_fits == 1 or (parameters.n_shared > 0 and size < 20_000)
+    if isinstance(data.y, DeviceRows) and options.get("device") is None:
+        options["device"] = sorted(data.y.array.devices(), key=lambda device: device.id)
     return problem, read_settings(data.n_fits, size, single, **options)
 
 

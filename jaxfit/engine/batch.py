@@ -78,24 +78,23 @@ class Batch:
 
     def take(self, fits: Selection) -> "Batch":
         """Some of the fits. An index may repeat."""
+        return self._select(lambda array: array[fits], lambda array: array[..., fits])
 
-        def rows(array: Any) -> Any:
-            return array if array is None or array.ndim == 1 else array[fits]
-
-        def columns(array: Any) -> Any:
-            return None if array is None else array[..., fits]
-
+    def _select(self, rows: Callable[[Any], Any], columns: Callable[[Any], Any]) -> "Batch":
+        pairs = zip(self.arrays, self.curve.own, strict=True)
         return self.replace(
-            arrays=tuple(
-                a[fits] if own else a for a, own in zip(self.arrays, self.curve.own, strict=True)
-            ),
-            x=tuple(map(rows, self.x)),
-            y=self.y[fits],
-            sigma=rows(self.sigma),
+            arrays=tuple(rows(array) if own else array for array, own in pairs),
+            x=tuple(x if x.ndim == 1 else rows(x) for x in self.x),
+            y=rows(self.y),
+            sigma=self.sigma if self.sigma is None or self.sigma.ndim == 1 else rows(self.sigma),
             params=columns(self.params),
-            bounds=columns(self.bounds),
-            scale=columns(self.scale),
+            bounds=None if self.bounds is None else columns(self.bounds),
+            scale=None if self.scale is None else columns(self.scale),
         )
+
+    def repeated(self, count: int) -> "Batch":
+        """`count` views of a batch's only fit."""
+        return self._select(lambda a: np.broadcast_to(a, (count, a.shape[1])), lambda a: np.broadcast_to(a, (*a.shape[:-1], count)))
 
     def map_points(self, change: Callable[[Any], Any]) -> "Batch":
         """A pointwise batch with `change` applied to each array that has a value for each point."""
@@ -152,14 +151,15 @@ class Solution:
         self.table, self.n_params, self.n_free = table, n_params, n_free
 
     @classmethod
-    def height(cls, n_params: int, n_free: int, triangle: bool = False) -> int:
+    def height(cls, n_params: int, n_free: int, moving: int | None = None) -> int:
         pairs = n_free * (n_free - 1) // 2
-        return cls.HEAD + n_params + n_free + pairs + triangle * n_free * (n_free + 1)
+        triangle = 0 if moving is None else (n_free + (moving == 0)) * (n_free + 1)
+        return cls.HEAD + n_params + n_free + pairs + triangle
 
     @classmethod
     def empty(cls, batch: Batch, count: int | None = None) -> "Solution":
         sizes = len(batch.params), len(batch.free)
-        height = cls.height(*sizes, batch.moving is not None)
+        height = cls.height(*sizes, batch.moving)
         return cls(np.empty((height, len(batch) if count is None else count)), *sizes)
 
     def __len__(self) -> int:
@@ -213,9 +213,12 @@ class Solution:
 
     @property
     def triangle(self) -> Any:
-        """`(p, p + 1, k)`: [R z], where the batch set `moving`. If tiles moved none, J'[J r]."""
+        """`(p, p + 1, k)`: [R z], where the batch set `moving`.
+
+        If that is 0, it is the whole square matrix in which the kernel held [J r].
+        """
         rows = self.table[self.height(self.n_params, self.n_free) :]
-        return rows.reshape(self.n_free, self.n_free + 1, -1)
+        return rows.reshape(-1, self.n_free + 1, len(self))
 
     def covariance(self) -> np.ndarray:
         """`(k, p, p)`. A loose parameter has an infinite variance, and NaN beside it."""

@@ -135,7 +135,7 @@ def solve(
 
 
 def _merged(found: Solution, used: np.ndarray, n_own: int, cost: float) -> np.ndarray:
-    rows = found.triangle[n_own:, n_own:][..., used]
+    rows = found.triangle[n_own : found.n_free, n_own:][..., used]
     return outer.merge_triangles(rows.transpose(2, 0, 1).reshape(-1, rows.shape[1]), cost)
 
 

@@ -22,6 +22,7 @@ from jaxfit.status import Status
 
 # A float32 stage may stop this many times `tol` away, since its last step is still to be taken.
 _REACH = 60
+_DIFFERENCE_ERROR = 3e-9  # of a derivative by finite differences
 
 
 class Spec(NamedTuple):
@@ -93,7 +94,7 @@ def fit_chunk(
         results = _fit_tile(spec, control, numbers, tile, values, unused)
         return lax.dynamic_update_slice_in_dim(table, results.reshape(-1, lanes), first, 1)
 
-    height = Solution.height(spec.n_params, len(spec.free), spec.moving is not None)
+    height = Solution.height(spec.n_params, len(spec.free), spec.moving)
     table = jnp.zeros((height, plan.chunk))
     if plan.tiles == 1:
         return one_tile(jnp.int32(0), table)
@@ -281,9 +282,9 @@ def _fit_tile(
     if moving:
         tol = jnp.maximum(control.tol, _least_tol(spec)).astype(precision)
         verdict = judge(state, goal, factoring, tol, spec.moving)
-    else:  # a piece of a long fit: only its sums are wanted
+    else:  # only the sums are wanted
         status = jnp.where(jnp.isfinite(cost), Status.CONVERGED, Status.NOT_FINITE)
-        verdict = Verdict(status, zero, zero, zero, zero, matrix[:-1])
+        verdict = Verdict(status, zero, zero, zero, zero, matrix)
     status = jnp.where(tile.fault != 0, tile.fault, verdict.status)
     spoiled = status >= Status.NOT_FINITE
     found = dict(zip(free, state.params, strict=True))
@@ -301,16 +302,13 @@ def _fit_tile(
     table = jnp.stack(rows, dtype=np.float64)
     if spec.moving is None:
         return table
-    return jnp.concatenate([table, verdict.upper.reshape(size * (size + 1), *steps.shape)])
+    return jnp.concatenate([table, verdict.upper.reshape(-1, *steps.shape)])
 
 
 def _factoring(spec: Spec, resolution: float) -> Factoring:
     if spec.plan.lanes:
-        # Normal equations lose twice the digits; this keeps four for the errors, or three in float32.
-        return Factoring(False, (resolution * (1e5 if resolution < 1e-10 else 1e3)) ** 0.5)
-    if not spec.curve.traced:
-        return Factoring(True, 1e-7)
-    return Factoring(True, resolution * (400 if resolution < 1e-10 else 30))
+        return Factoring.by_normal_equations(resolution)
+    return Factoring.by_qr(resolution if spec.curve.traced else _DIFFERENCE_ERROR)
 
 
 def _least_tol(spec: Spec) -> float:

@@ -1,7 +1,7 @@
 """Compile kernels once, and feed a batch through one in chunks."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jaxfit.cache import Cache
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.kernel import Control, Spec, fit_chunk
 from jaxfit.engine.plan import Plan
+from jaxfit.engine.resident import DeviceRows
 
 _executables = Cache(128)
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": ""}
@@ -69,29 +70,36 @@ def launch(
 ) -> Solution:
     """Run the kernel over every chunk of `batch`."""
     out = Solution.empty(batch) if out is None else out
-    staging = Staging(batch, spec)
-    function = functools.partial(fit_chunk, spec)
-    for first in range(0, len(batch), spec.plan.chunk):
-        settings.check_cancelled()
-        fits = slice(first, min(first + spec.plan.chunk, len(batch)))
-        table = call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
-        out.table[:, fits] = np.asarray(table)[:, : fits.stop - first]
+    for fits, table in chunk_tables(batch, spec, control, settings, device):
+        out.table[:, fits] = np.asarray(table)[:, : fits.stop - fits.start]
         if batch.host is not None and batch.host.error is not None:
             raise batch.host.error
     return out
 
 
+def chunk_tables(batch: Batch, spec: Spec, control: Control, settings: Settings, device: Any) -> Iterator[tuple[slice, jax.Array]]:
+    """Each chunk's fits and its results, on the device. The next chunk reuses this one's buffers."""
+    staging = Staging(batch, spec, device)
+    function = functools.partial(fit_chunk, spec)
+    for first in range(0, len(batch), spec.plan.chunk):
+        settings.check_cancelled()
+        fits = slice(first, min(first + spec.plan.chunk, len(batch)))
+        yield fits, call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
+
+
 class Staging:
     """A kernel's arguments: float64 buffers of its fixed shapes, refilled for each chunk."""
 
-    def __init__(self, batch: Batch, spec: Spec) -> None:
-        self.batch, self.plan = batch, spec.plan
+    def __init__(self, batch: Batch, spec: Spec, device: Any) -> None:
+        self.batch, self.plan, self.device = batch, spec.plan, device
         plan, n_points = spec.plan, batch.n_points
         # Rows a power of two apart would share cache sets when a tile is turned.
         width = plan.width + 8 * (plan.cpu and plan.lanes > 0)
         self.copies: list[tuple[np.ndarray, Any]] = []
 
-        def buffer(array: Any, own: bool) -> np.ndarray:
+        def buffer(array: Any, own: bool) -> Any:
+            if isinstance(array, DeviceRows) and not plan.cpu:
+                return array
             if own:
                 self.copies.append((_aligned((plan.chunk, width)), array))
                 return self.copies[-1][0]
@@ -129,7 +137,12 @@ class Staging:
             for buffer, _ in self.copies:
                 buffer[count:] = buffer[0]
         header = np.array([count, *control[1:], *batch.numbers], float)
-        return header, settings, self.y, self.gaps, self.sigma, self.arrays
+        arguments = header, settings, self.y, self.gaps, self.sigma, self.arrays
+        if self.plan.cpu:
+            return arguments
+        with jax.enable_x64(True):
+            staged = jax.tree.map(lambda a: a[fits].padded(self.plan.chunk) if isinstance(a, DeviceRows) else a, arguments)
+            return jax.device_put(staged, self.device)
 
 
 def _aligned(shape: tuple[int, int]) -> np.ndarray:

@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.engine import devices
 from jaxfit.engine import plan as plans
 from jaxfit.engine.batch import Batch, Settings, Solution
-from jaxfit.engine.kernel import Control
-from jaxfit.engine.launch import launch, spec_for
+from jaxfit.engine.kernel import Control, Spec
+from jaxfit.engine.launch import chunk_tables, launch, spec_for
+from jaxfit.solvers.lm import DAMPING
 from jaxfit.status import Status
 
-DAMPING = 1e-3
 _MANY = 4096  # fits in a call, from which those that hold only noise are not pursued
 
 
@@ -55,7 +57,6 @@ def solve_in_tiles(
 ) -> tuple[Solution, np.ndarray]:
     """Rounds of fast steps, each on the fits still moving. Also returns those that need QR."""
     exact = is_linear(batch)
-    tol = min(settings.tol, 1e-7) if exact and not settings.single_precision else settings.tol
     solution = Solution.empty(batch) if out is None else out
     moving, budget = None, settings.max_steps
     idle = np.zeros(0, int)
@@ -66,18 +67,7 @@ def solve_in_tiles(
             if moving is None
             else batch.take(moving).replace(params=solution.params[:, moving])
         )
-        patience = this.patience * min(len(rest), 128) // 128
-        control = Control(
-            0,
-            batch.n_points,
-            this.rough_steps,
-            this.steps,
-            budget,
-            patience,
-            tol * this.share_of_tol,
-            0 if exact else DAMPING,
-            batch.known_variance,
-        )
+        control = _control(rest, settings, this, budget)
         found = run_tiles(rest, settings, control, solution if moving is None else None)
         budget -= int(found.steps.max())
         if moving is None:
@@ -110,7 +100,7 @@ def run_tiles(
 ) -> Solution:
     """One round on the settings' first device."""
     curve, device = batch.curve, settings.devices[0]
-    last = "float32" if settings.single_precision and _survives_float32(batch) else "float64"
+    last = _final_precision(batch, settings)
     if devices.is_cpu(device):
         plan = plans.cpu_plan(batch.n_points, len(batch.free), curve.pointwise)
         if rough and last == "float64" and not is_linear(batch) and _survives_float32(batch):
@@ -119,9 +109,41 @@ def run_tiles(
             )
         control = control._replace(steps=control.steps + control.rough_steps)
         return launch(batch, spec_for(batch, plan, (last,)), control, settings, device, out)
-    plan = plans.gpu_plan(batch.n_points, len(batch.free), len(batch), device)
-    steps = min(1 if is_linear(batch) else control.steps, control.budget)
-    return launch(batch, spec_for(batch, plan, (last,), steps + 1), control, settings, device, out)
+    return launch(batch, _gpu_spec(batch, settings, control), control, settings, device, out)
+
+
+def _gpu_spec(batch: Batch, settings: Settings, control: Control) -> Spec:
+    plan = plans.gpu_plan(batch.n_points, len(batch.free), len(batch), settings.devices[0])
+    steps = min(1 if is_linear(batch) else control.steps, control.steps, control.budget)
+    return spec_for(batch, plan, (_final_precision(batch, settings),), steps + 1)
+
+
+def first_round_on_device(batch: Batch, settings: Settings) -> jax.Array:
+    """The table of one round on an accelerator, left there."""
+    control = _control(batch, settings, Round(0, 7, 0, 0.5), settings.max_steps)
+    chunks = chunk_tables(batch, _gpu_spec(batch, settings, control), control, settings, settings.devices[0])
+    with jax.enable_x64(True):
+        return jnp.concatenate([table.block_until_ready() for _, table in chunks], 1)[:, : len(batch)]
+
+
+def _control(batch: Batch, settings: Settings, this: Round, budget: int) -> Control:
+    exact = is_linear(batch)
+    tol = min(settings.tol, 1e-7) if exact and not settings.single_precision else settings.tol
+    return Control(
+        count=0,
+        n_points=batch.n_points,
+        rough_steps=this.rough_steps,
+        steps=this.steps,
+        budget=budget,
+        patience=this.patience * min(len(batch), 128) // 128,
+        tol=tol * this.share_of_tol,
+        damping=0 if exact else DAMPING,
+        known_variance=batch.known_variance,
+    )
+
+
+def _final_precision(batch: Batch, settings: Settings) -> str:
+    return "float32" if settings.single_precision and _survives_float32(batch) else "float64"
 
 
 def solve_carefully(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:

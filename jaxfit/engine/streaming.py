@@ -91,7 +91,7 @@ def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
                 return sums, outer.merge_triangles(
                     rows[..., used].transpose(2, 0, 1).reshape(-1, size + 1), 0
                 )
-            return sums, rows.sum(2, where=used)
+            return sums, rows[:-1].sum(2, where=used)
 
         sums, matrices = zip(*over_pieces(work), strict=True)
         total = np.sum(sums, axis=0)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit.engine import devices
 from jaxfit.engine.batch import Selection
 from jaxfit.engine.plan import MAX_WIDTH
 from jaxfit.inputs.rows import Layout, RaggedRows, Rows, rows_of
@@ -43,7 +44,7 @@ class Data:
         """`(fits, points)`, with NaN wherever a mask drops a point."""
         y = self.y[fits]
         for mask, dropping in self.drop:
-            y = np.where(mask[fits] == dropping, np.nan, y)
+            y = np.where(np.asarray(mask[fits]) == dropping, np.nan, y)
         if self.is_complex:
             y = np.where(np.isnan(y), complex(np.nan, np.nan), y)
             return np.concatenate([y.real, y.imag], axis=1)
@@ -56,7 +57,7 @@ def numeric(value: Any, name: str, kinds: str = "biuf") -> Any:
         if isinstance(value, jax.core.Tracer):
             raise TypeError(f"{name} is traced; inside jit, vmap or grad use jaxfit.solve")
         stored = type(value).__module__.startswith(_STORES) or (
-            isinstance(value, jax.Array) and next(iter(value.devices())).platform != "cpu"
+            isinstance(value, jax.Array) and not devices.is_cpu(next(iter(value.devices())))
         )
         if not stored:
             value = _in_memory(value, name)
@@ -95,7 +96,7 @@ def read_data(x: Any, y: Any, sigma: Any = None, where: Any = None, axis: Any = 
     if isinstance(y, np.ma.MaskedArray):
         masks, y = [(np.ma.getmaskarray(y), True)], y.data
     y = numeric(y, "y", "biufc")
-    layout = _layout(y.shape, axis)
+    layout = layout_of(y.shape, axis)
     if isinstance(y, np.ndarray) and y.size <= _COPY_LIMIT:
         y = y.copy()
     predictors, own_x, labels = read_x(x, layout)
@@ -132,11 +133,7 @@ def read_x(x: Any, layout: Layout) -> tuple[Predictors, tuple[Rows | None, ...],
         array = numeric(given, name)
         labels.append(_label(given, f"x{index + 1}" if is_tuple else "x"))
         rows = None
-        if (
-            layout.batch
-            and _spans_y(array, layout)
-            and _point_shape(array, layout) == layout.points
-        ):
+        if per_fit_x(array.shape, layout):
             if math.prod(array.shape) > math.prod(layout.points):
                 rows = rows_of(array, layout)
                 array = np.asarray(rows[slice(0, 1)])
@@ -178,7 +175,7 @@ def _label(value: Any, default: str) -> str:
     return name if isinstance(name, str) and name else default
 
 
-def _layout(shape: tuple[int, ...], axis: Any) -> Layout:
+def layout_of(shape: tuple[int, ...], axis: Any) -> Layout:
     if not shape:
         raise ValueError("y is a single number; give an array with one value per point")
     try:
@@ -194,13 +191,15 @@ def _layout(shape: tuple[int, ...], axis: Any) -> Layout:
     return layout
 
 
-def _spans_y(array: Any, layout: Layout) -> bool:
-    pairs = zip(array.shape, layout.shape, strict=False)
-    return array.ndim == len(layout.shape) and all(size in (1, full) for size, full in pairs)
+def spans_y(shape: tuple[int, ...], layout: Layout) -> bool:
+    """Whether an array is laid out like a batch y, perhaps with 1 on some axes."""
+    pairs = zip(shape, layout.shape, strict=False)
+    fits = all(size in (1, full) for size, full in pairs)
+    return bool(layout.batch) and len(shape) == len(layout.shape) and fits
 
 
-def _point_shape(array: Any, layout: Layout) -> tuple[int, ...]:
-    return tuple(array.shape[axis] for axis in layout.axes)
+def per_fit_x(shape: tuple[int, ...], layout: Layout) -> bool:
+    return spans_y(shape, layout) and tuple(shape[axis] for axis in layout.axes) == layout.points
 
 
 def _shared(array: Any, name: str, layout: Layout) -> Any:
@@ -211,7 +210,7 @@ def _shared(array: Any, name: str, layout: Layout) -> Any:
         return np.array(array).ravel()
     if array.shape == ():
         return np.broadcast_to(np.array(array), math.prod(layout.points))
-    if layout.batch and _spans_y(array, layout):
+    if spans_y(array.shape, layout):
         return None
     hint = "; for one value per fit, add an axis of length 1" if array.shape == layout.batch else ""
     raise ValueError(

@@ -25,17 +25,7 @@ def check_call(problem: Problem, settings: Settings) -> None:
             f"the model has {len(parameters.free)} free parameters and the limit is {MAX_FREE}; "
             "fit curves as a batch, with shared= for what they have in common"
         )
-    if (
-        layout.points == (1,)
-        and problem.data.lengths is None
-        and problem.data.n_fits > 1
-        and not parameters.n_shared
-    ):
-        raise ValueError(
-            f"y has shape {layout.shape}, so with points along its axis of length 1 it is "
-            f"{problem.data.n_fits} fits of one point each, against x of shape {problem.data.x.arrays[0].shape}. "
-            "Nothing is broadcast: flatten a column with .ravel(), or name the points' axis with axis="
-        )
+    check_layout(problem)
     by_gradient = settings.method not in ("auto", "lm")
     long = max(layout.points) > MAX_WIDTH
     if by_gradient and (problem.loss == "absolute" or long):
@@ -62,6 +52,40 @@ def check_call(problem: Problem, settings: Settings) -> None:
                 )
 
 
+def check_layout(problem: Problem) -> None:
+    parameters, layout = problem.parameters, problem.data.layout
+    if (
+        layout.points == (1,)
+        and problem.data.lengths is None
+        and problem.data.n_fits > 1
+        and not parameters.n_shared
+    ):
+        raise ValueError(
+            f"y has shape {layout.shape}, so with points along its axis of length 1 it is "
+            f"{problem.data.n_fits} fits of one point each, against x of shape {problem.data.x.arrays[0].shape}. "
+            "Nothing is broadcast: flatten a column with .ravel(), or name the points' axis with axis="
+        )
+
+
+def count_points(problem: Problem) -> np.ndarray:
+    """How many points each data set has in use: 0 if it has a fault, which a single one raises."""
+    counts = np.empty(problem.data.n_fits, int)
+    for block in problem.blocks():
+        batch = problem.batch(block)
+        y = batch.used_y()
+        used, sigma = y == y, 1.0 if batch.sigma is None else batch.sigma
+        faults = {
+            Status.TOO_FEW_POINTS: used.sum(1) < max(len(batch.free), 1),
+            Status.BAD_SIGMA: (used & ~np.logical_and(sigma > 0, sigma < np.inf)).any(1),
+            Status.NOT_FINITE: np.isinf(y).any(1),
+        }
+        for status, present in faults.items():
+            if not problem.data.layout.batch and present.any():
+                raise_fault(problem, status)
+        counts[block] = np.where(np.any(list(faults.values()), axis=0), 0, used.sum(1))
+    return counts
+
+
 def raise_fault(problem: Problem, status: Status) -> NoReturn:
     """Say what is wrong with the data of a single fit."""
     batch = problem.batch(slice(0, 1))
@@ -71,7 +95,7 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
         count, dropped = used.sum(), len(y) - used.sum()
         note = f" ({dropped} more are missing or left out)" if dropped else ""
         raise ValueError(
-            f"{count} data points{note} are fewer than the {len(batch.free)} parameters to fit; "
+            f"{count} data points{note} are fewer than the {len(problem.parameters.free) or len(batch.params)} parameters to fit; "
             "add points, or hold some parameters with fixed="
         )
     if status == Status.BAD_SIGMA:

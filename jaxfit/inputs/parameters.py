@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxfit.engine.batch import Selection
@@ -186,12 +187,13 @@ def named_values(
     }
 
 
-def _read_bounds(model: Model, bounds: Any, batch: tuple[int, ...]) -> dict[str, tuple[Any, Any]]:
+def bound_pairs(model: Model, bounds: Any) -> dict[str, Any]:
+    """`(lower, upper)` by name, from either form of `bounds`."""
     if bounds is None:
         return {}
     if hasattr(bounds, "lb"):  # scipy.optimize.Bounds
         bounds = bounds.lb, bounds.ub
-    if isinstance(bounds, Mapping):
+    if _is_named(bounds):
         pairs = _by_name(model, bounds, "bounds", "")
     elif not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(
@@ -201,11 +203,16 @@ def _read_bounds(model: Model, bounds: Any, batch: tuple[int, ...]) -> dict[str,
     else:
         lower, upper = (_bound_side(model, side) for side in bounds)
         pairs = dict(zip(model.names, zip(lower, upper, strict=True), strict=True))
-    result = {}
     for name, pair in pairs.items():
-        argument = f"bounds[{name!r}]"
         if not hasattr(pair, "__len__") or len(pair) != 2:
-            raise ValueError(f"{argument} must be (lower, upper), with None for no limit")
+            raise ValueError(f"bounds[{name!r}] must be (lower, upper), with None for no limit")
+    return pairs
+
+
+def _read_bounds(model: Model, bounds: Any, batch: tuple[int, ...]) -> dict[str, tuple[Any, Any]]:
+    result = {}
+    for name, pair in bound_pairs(model, bounds).items():
+        argument = f"bounds[{name!r}]"
         lower, upper = (
             end if side is None else per_fit(side, argument, batch, copy=True)
             for side, end in zip(pair, _OPEN, strict=True)
@@ -223,16 +230,17 @@ def _read_bounds(model: Model, bounds: Any, batch: tuple[int, ...]) -> dict[str,
 
 def _bound_side(model: Model, side: Any) -> Sequence[Any]:
     count = len(model.names)
-    if isinstance(side, list | tuple) and len(side) == count and any(v is None for v in side):
+    if isinstance(side, list | tuple) and len(side) == count and not any(map(np.ndim, side)):
         return side
-    if side is None or np.size(side) == 1:
-        return [side if side is None else np.ravel(side)[0]] * count
+    side = side if isinstance(side, jax.Array | None) else np.asarray(side)
+    if side is None or side.size == 1:
+        return [side if side is None else side.reshape(())] * count
     if np.shape(side)[-1] != count:
         raise ValueError(
             f"a side of bounds has shape {np.shape(side)}, but the model has {count} parameters "
             f"({', '.join(model.names)}); give one value for each, or use a dict by name"
         )
-    return list(np.moveaxis(np.asarray(side), -1, 0))
+    return [side[..., index] for index in range(count)]
 
 
 def _read_ties(model: Model, texts: dict[str, Any]) -> dict[str, FormulaFunction]:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from jaxfit.engine.batch import Selection
 from jaxfit.engine.plan import MAX_WIDTH
+from jaxfit.engine.resident import DeviceRows
 
 
 class Layout(NamedTuple):
@@ -43,8 +45,11 @@ class Rows(Protocol):
 
 def rows_of(array: Any, layout: Layout) -> Rows:
     """`array` has y's shape, or 1 on some of its axes."""
+    if isinstance(array, jax.Array) and array.shape == layout.shape and layout.batch and array.dtype.kind != "c":
+        with jax.enable_x64(True):
+            return DeviceRows(layout.points_last(array).reshape(-1, math.prod(layout.points)))
     if not isinstance(array, np.ndarray):
-        if array.shape == layout.shape:
+        if array.shape == layout.shape and not isinstance(array, jax.Array):
             return StoredRows(array, layout)
         array = np.asarray(array)
     if array.shape != layout.shape:
@@ -69,7 +74,7 @@ class StridedRows:
 
 
 class StoredRows:
-    """An array that is read by slicing: HDF5, Zarr, Dask, or JAX on an accelerator."""
+    """An array that is read by slicing: HDF5, Zarr or Dask."""
 
     def __init__(self, array: Any, layout: Layout) -> None:
         self.array, self.layout = array, layout
@@ -81,16 +86,14 @@ class StoredRows:
         if len(self.layout.shape) == 1 and self.layout.shape[0] > MAX_WIDTH:
             return _LongRow(self.array)
         parts = [self._read(box) for box in _boxes(self.layout.batch, fits.start, fits.stop)]
-        return parts[0] if len(parts) == 1 else parts[0].__array_namespace__().concat(parts)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _read(self, box: tuple[slice, ...]) -> Any:
         layout, remaining = self.layout, iter(box)
         index = tuple(
             slice(None) if a in layout.axes else next(remaining) for a in range(len(layout.shape))
         )
-        part = self.array[index]
-        part = part if hasattr(part, "sharding") else np.asarray(part)
-        return layout.points_last(part).reshape(-1, math.prod(layout.points))
+        return layout.points_last(np.asarray(self.array[index])).reshape(-1, math.prod(layout.points))
 
 
 class _LongRow:

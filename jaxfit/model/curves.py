@@ -98,7 +98,7 @@ def _value_and_jacobian(
     if _has_forward_mode(program, tuple(slots)):
         output = output_given(program, values, slots)
         push = functools.partial(jax.jvp, lambda p: output(*p), (start,))
-        value, jacobian = jax.vmap(lambda t: push((t,)), out_axes=(None, 0))(jnp.eye(len(slots)))
+        value, jacobian = jax.vmap(lambda t: push((t,)), out_axes=(None, 0))(jnp.eye(len(slots), dtype=start.dtype))
         return [value, *jacobian]
 
     def plain(point: Array) -> tuple[Array, Array]:
@@ -164,7 +164,7 @@ class PointwiseCurve(WholeCurve):
         # What depends on the parameters alone is computed here, outside the loop over points.
         slots = program.inputs[len(numbers) : len(numbers) + len(self.own)]
         varying = program.reached_from(slots)
-        rows = [p.reshape(1, *lanes) if lanes else p for p in params]
+        rows = [p[None] if lanes else p for p in params]
         values = program.start([*numbers, *[None] * len(slots), *rows])
         values = {slot: cast(value) for slot, value in values.items() if value is not None}
         run([op for op in program.ops if varying.isdisjoint(op.inputs)], values, bind)

@@ -72,7 +72,7 @@ def _summary(value: Any, depth: int) -> Hashable:
     if kind is types.FunctionType:
         return _function_summary(value, depth + 1)
     if kind is FormulaFunction:
-        return value.formula.text, value.variables
+        return value.formula.text, value.variables, value.names
     if isinstance(value, _PURE_NUMPY):
         return value
     if kind is np.ndarray or isinstance(value, np.number):

@@ -104,7 +104,7 @@ def _trace(
     def program_of(function: Callable[..., Any]) -> Program:
         def call(*inputs: Any) -> Any:  # a new function each time, so JAX cannot answer from memory
             arrays = [np.array(a, float) for a in x.arrays] if capture_x else inputs[: len(given)]
-            return _checked(jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape)
+            return checked_output(jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape)
 
         shapes = [a.shape for a in given] + [()] * count
         with jax.enable_x64(True), numpy_on_tracers(), np.errstate(all="ignore"):
@@ -136,13 +136,13 @@ def _trace(
     return Traced(curve, values, tuple(constants[slot] for slot in arrays), not capture_x, shape)
 
 
-def _checked(output: Any, x: Predictors, shape: Shape | None) -> Any:
+def checked_output(output: Any, x: Predictors, shape: Shape | None, dtype: Any = np.float64) -> Any:
     """The model's output as floats of y's shape. Only a true constant is broadcast."""
     if output.dtype.kind == "c":
         raise OutputError(
             "the model is complex but y is real; pass complex y, or return the part that was measured"
         )
-    output = output.astype(np.float64)
+    output = output.astype(dtype)
     if shape is None:
         shape = output.shape or x.arrays[0].shape
     if output.shape == shape or (output.ndim == 1 and output.size == math.prod(shape)):
@@ -175,7 +175,7 @@ def _on_host(
             output = np.asarray(
                 call([np.array(a, float) for a in x.arrays], *np.array(example, float))
             )
-        shape = _checked(output, x, shape).shape
+        shape = checked_output(output, x, shape).shape
     except ArithmeticError:
         shape = shape or x.arrays[0].shape
     filename, line, source = failing_line(error)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxfit.engine.batch import Settings, Solution
+from jaxfit.engine.resident import DeviceSolution
 from jaxfit.inputs.problem import Problem
 from jaxfit.model.model import Model
 from jaxfit.results import curves, derived, intervals, report
@@ -250,6 +252,20 @@ class Fit:
         """
         value, stderr = derived.derive(self._outcome, quantity)
         return self._shaped(value), self._shaped(stderr)
+
+    def on_device(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`(params, stderr)` of the free parameters as float64 JAX arrays.
+
+        After a plain fit of a y that is on an accelerator, they have never left it.
+        """
+        solution, parameters = self._solution, self._outcome.problem.parameters
+        with jax.enable_x64(True):
+            table = solution.on_device if isinstance(solution, DeviceSolution) else jax.numpy.asarray(solution.table)
+            view = Solution(table, solution.n_params, solution.n_free)
+            names = [parameters.names[index] for index in parameters.free]
+            params = [view.params[index].reshape(self.shape) for index in parameters.free]
+            stderr = [row.reshape(self.shape) for row in view.stderr]
+        return dict(zip(names, params, strict=True)), dict(zip(names, stderr, strict=True))
 
     def summary(self) -> str:
         """A readable report, with warnings where the result deserves doubt."""

@@ -124,6 +124,16 @@ class Factoring(NamedTuple):
     stable: bool
     rank_tolerance: float
 
+    @classmethod
+    def by_qr(cls, resolution: float) -> "Factoring":
+        """For columns whose relative rounding error is `resolution`."""
+        return cls(True, resolution * (400 if resolution < 1e-10 else 30))
+
+    @classmethod
+    def by_normal_equations(cls, resolution: float) -> "Factoring":
+        """These lose twice the digits. Five are kept for the errors, or three in float32."""
+        return cls(False, (resolution * (1e5 if resolution < 1e-10 else 1e3)) ** 0.5)
+
     def squares(self, matrix: Array) -> Array:
         """The squared norm of each column of A."""
         return total(matrix * matrix) if self.stable else diagonal(matrix)

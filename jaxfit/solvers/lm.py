@@ -18,6 +18,7 @@ from jax import Array, lax
 
 from jaxfit.solvers.linalg import Factoring, back_substitute, every, forward_substitute, total
 
+DAMPING = 1e-3  # to begin with
 PROBE = 0.1  # the fraction of a step at which the model's curvature is sampled
 _MAX_BEND = 0.75  # of twice the acceleration to the velocity
 

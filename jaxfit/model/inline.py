@@ -1,0 +1,72 @@
+"""A model inside the caller's own `jit`, `grad` or `vmap`, in the caller's precision."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from jaxfit.model.curves import WholeCurve
+from jaxfit.model.derivatives import finite_or_zero
+from jaxfit.model.numpy_calls import numpy_on_tracers
+from jaxfit.model.program import flatten
+from jaxfit.model.trace import Predictors, checked_output, failing_line
+
+NO_NUMBERS: Any = ()
+
+
+def is_tracing() -> bool:
+    """Whether a transformation is under way. A model may capture its tracers without being given one."""
+    with core.take_current_trace() as trace:
+        return type(trace).__name__ != "EvalTrace"
+
+
+def inline_curve(
+    function: Callable[..., Any], x: Predictors, shape: tuple[int, ...], params: Array
+) -> tuple[WholeCurve, list[Array]]:
+    """The curve, and the arrays that it reads: x and all that it captures, traced or not."""
+
+    def call(arrays: Any, values: Any) -> Array:
+        return checked_output(jnp.asarray(function(x.pack(arrays), *values)), x, shape, params.dtype)
+
+    try:
+        with numpy_on_tracers():
+            closed = jax.make_jaxpr(call)(x.arrays, list(params))
+    except (TypeError, IndexError) as error:
+        filename, line, source = failing_line(error)
+        raise TypeError(
+            f"JAX cannot trace the model at {filename}:{line}, `{source}`; inside jit, grad or vmap "
+            "it must use numpy or jax.numpy functions, and where() in place of if"
+        ) from error
+    arrays = [*map(jnp.asarray, closed.consts), *x.arrays]
+    count = len(closed.consts)
+    opened = jax.make_jaxpr(lambda *a: jax.core.eval_jaxpr(closed.jaxpr, a[:count], *a[count:]))(*arrays, *params)
+    curve = WholeCurve((False,) * len(arrays), float(jnp.finfo(params.dtype).eps), int(np.prod(shape)), flatten(opened))
+    return curve, arrays
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def values(curve: WholeCurve, arrays: Sequence[Array], params: Array) -> Array:
+    """The flat values. Their derivative by `params` is the repaired one, in reverse mode too."""
+    return curve.at(NO_NUMBERS, list(params), ())(arrays)[0]
+
+
+@functools.partial(values.defjvp, symbolic_zeros=True)
+def _values_jvp(curve: WholeCurve, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (arrays, params), (moves, move) = primals, tangents
+    free = () if isinstance(move, SymbolicZero) else range(len(params))
+    value, *columns = curve.at(NO_NUMBERS, list(params), free)(arrays)
+    change = sum((finite_or_zero(column) * move[j] for j, column in enumerate(columns)), jnp.zeros_like(value))
+    moving = {i: each for i, each in enumerate(moves) if not isinstance(each, SymbolicZero)}
+    if moving:
+
+        def through_arrays(changed: dict[int, Array]) -> Array:
+            return curve.at(NO_NUMBERS, list(params), ())([changed.get(i, a) for i, a in enumerate(arrays)])[0]
+
+        change += jax.jvp(through_arrays, ({i: arrays[i] for i in moving},), (moving,))[1]
+    return value, change
