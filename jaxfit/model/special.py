@@ -1,7 +1,7 @@
 """Special functions that JAX lacks or loops over, from elementwise operations on real numbers.
 
-JAX's own `wofz` loops over a table, which would keep a model off the pointwise path. The method here
-is that of J. A. C. Weideman, SIAM J. Numer. Anal. 31 (1994) 1497: in the upper half plane,
+JAX's own `wofz` loops over a table, which would keep a model off the pointwise path. The method
+here is that of J. A. C. Weideman, SIAM J. Numer. Anal. 31 (1994) 1497: in the upper half plane,
 
     w(z) = u / sqrt(pi) + 2 u^2 p(2 L u - 1),  where u = 1 / (L - iz)
 
