@@ -14,6 +14,6 @@ from jaxfit.plot.natural import fit, landscape
 from jaxfit.plot.subject import Guess
 
 __all__ = [
-    "Guess", "compare", "contour", "curve", "data", "errors", "fit", "groups", "histograms", "image",
-    "landscape", "maps", "pairs", "profile", "residual_histogram", "residuals", "squares",
+    "Guess", "compare", "contour", "curve", "data", "errors", "fit", "groups", "histograms",
+    "image", "landscape", "maps", "pairs", "profile", "residual_histogram", "residuals", "squares",
 ]  # fmt: skip

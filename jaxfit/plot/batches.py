@@ -8,11 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
-from jaxfit.plot.canvas import FAILED, bulk, label, legend, literal, wrapped_panels
+from jaxfit.plot.canvas import FAILED, bulk, label, legend, literal, number, wrapped_panels
 from jaxfit.plot.curves import compare
 from jaxfit.results.fit import Fit
 from jaxfit.results.report import METRICS
 
+_SHARP = 150  # a larger map has cells below a pixel, and a lone failure could vanish
+_METRICS = ("mse", "cost", *METRICS)
 Names = str | Sequence[str] | None
 _EXTEND: tuple[Literal["neither", "min", "max", "both"], ...] = ("neither", "min", "max", "both")
 
@@ -43,6 +45,9 @@ def maps(fit: Fit, ax: Any = None, *, names: Names = None, cmap: Any = "viridis"
         if failed.any():
             marked = np.ma.masked_array(failed, ~failed)
             each.imshow(marked, cmap=ListedColormap([FAILED]), **style)
+        if max(fit.shape) > _SHARP and 0 < failed.mean() < 0.01:
+            rows, columns = np.nonzero(failed)
+            each.scatter(columns, rows, 2, FAILED, marker="s", linewidths=0, rasterized=True)
         each.set_title(literal(name))
         label(each, "column", "row")
         for axis in (each.xaxis, each.yaxis):
@@ -71,7 +76,7 @@ def histograms(fit: Fit, ax: Any = None, *, names: Names = None, bins: Any = Non
         each.stairs(counts, edges, fill=True, color="C0", alpha=0.7)
         if np.isfinite(good).any():
             median = np.nanmedian(good)
-            each.axvline(median, color="0.2", linewidth=1, label=f"median {median:.4g}")
+            each.axvline(median, color="0.2", linewidth=1, label=f"median {number(median)}")
         if bad.size:
             stacked = counts + np.histogram(bad[np.isfinite(bad)], edges)[0]
             each.stairs(
@@ -124,12 +129,12 @@ def _quantities(fit: Fit, names: Names) -> dict[str, np.ndarray]:
             chosen[name] = fit.params[name]
         elif name.removesuffix("_stderr") in fit.names:
             chosen[name] = fit.stderr[name.removesuffix("_stderr")]
-        elif name in METRICS:
+        elif name in _METRICS:
             chosen[name] = getattr(fit, name)
         else:
             raise ValueError(
                 f"names holds {name!r}; use a parameter ({', '.join(fit.names)}), one of those "
-                f"followed by _stderr, or a metric ({', '.join(METRICS)})"
+                f"followed by _stderr, or a metric ({', '.join(_METRICS)})"
             )
     if not chosen:
         raise ValueError("names is empty; name a parameter, or leave it out to draw them all")

@@ -24,11 +24,12 @@ def entry(text: Any) -> str:
     return _HIDDEN + label if label.startswith("_") else label
 
 
-def legend(ax: Axes, crowded: bool = False, **options: Any) -> None:
+def legend(ax: Axes, crowded: bool = False, entries: Any = None, **options: Any) -> None:
     """A legend of all that is labelled. Finding the best place is too slow on `crowded` axes."""
-    handles, labels = ax.get_legend_handles_labels()
+    handles, labels = entries or ax.get_legend_handles_labels()
     if handles:
         options = {"loc": "upper right" if crowded else "best", "fontsize": "small", **options}
+        options["markerscale"] = 4 if crowded else 1
         for text in ax.legend(handles, labels, **options).get_texts():
             text.set_text(text.get_text().removeprefix(_HIDDEN))
 
@@ -38,8 +39,13 @@ def label(ax: Axes, x: Any, y: Any) -> None:
     ax.set_ylabel(literal(y))
 
 
+def number(value: float, digits: int = 4) -> str:
+    """Whole numbers of up to seven figures read better without an exponent."""
+    return f"{value:.0f}" if 10**digits - 1 <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
 def assignments(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name} = {value:.4g}" for name, value in values.items())
+    return ", ".join(f"{name} = {number(value)}" for name, value in values.items())
 
 
 def panel(ax: Any) -> Axes:
@@ -60,7 +66,7 @@ def panels(
     """
     cells = list(range(rows * columns)) if cells is None else cells
     if ax is None:
-        figure = plt.figure(figsize=size, layout="constrained")
+        figure = plt.figure(figsize=size, layout="compressed")
         grid = figure.add_gridspec(rows, columns, height_ratios=heights)
         return np.array([figure.add_subplot(grid[cell]) for cell in cells])
     given = np.ravel(ax)

@@ -29,7 +29,7 @@ def image(fit: Single, ax: Any = None) -> np.ndarray:
         )
     residuals, series = np.reshape(fit.residuals(), data.y.shape), parts(data.y)
     axes = panels(ax, len(series), 3, (11, 3.1 * len(series)))
-    places = _places(data)
+    (x_label, across), (y_label, up) = _places(data).items()
     for row, (suffix, part) in zip(axes.reshape(-1, 3), series.items(), strict=True):
         y, miss = part(data.y), part(residuals)
         both = np.ma.masked_invalid([y, y - miss]).compressed()
@@ -41,11 +41,11 @@ def image(fit: Single, ax: Any = None) -> np.ndarray:
             ("residual", miss, Normalize(-reach, reach), "RdBu_r"),
         )
         for each, (title, values, norm, colors) in zip(row, contents, strict=True):
-            drawn = _paint(each, *places.values(), values, norm=norm, cmap=colors)
+            drawn = _paint(each, across, up, values, norm=norm, cmap=colors)
             each.figure.colorbar(drawn, ax=each, label=literal(data.y_label))
             each.set_title(literal(title), fontsize="medium")
             each.set_facecolor("0.85")
-            label(each, *places)
+            label(each, x_label, y_label)
     return axes
 
 
@@ -56,8 +56,7 @@ def _places(data: Measurements) -> dict[str, np.ndarray]:
         data.y.ndim != 2 or all(np.isfinite(each).all() for each in places.values())
     ):
         return places
-    rows, columns = np.indices(data.y.shape)
-    return {"column": columns, "row": rows}
+    return dict(zip(("column", "row"), np.indices(data.y.shape)[::-1], strict=True))
 
 
 def _paint(ax: Axes, x: np.ndarray, y: np.ndarray, values: np.ndarray, **style: Any) -> Any:

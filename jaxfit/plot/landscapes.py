@@ -8,15 +8,24 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, ListedColormap
-from matplotlib.patheffects import withStroke
 
-from jaxfit.plot.canvas import entry, label, legend, natural_scale, panel, panels, scale_x
+from jaxfit.plot.canvas import (
+    entry,
+    label,
+    legend,
+    literal,
+    natural_scale,
+    number,
+    panel,
+    panels,
+    scale_x,
+)
 from jaxfit.plot.surface import Surface, choose, project, read_paths
 
 if TYPE_CHECKING:
     from jaxfit.results.landscape import Landscape
 
-_PATH_COLORS = ("#e8590c", "#862e9c", "#2b8a3e", "#c2255c", "#8c564b", "#e6b800")
+_PATH_COLORS = ("#ff922b", "#702088", "#2fb344", "#e03131", "#8c564b", "#f783ac")
 _STAR: dict[str, Any] = {
     "marker": "*", "markersize": 13, "color": "gold", "markeredgecolor": "0.1",
     "markeredgewidth": 0.7, "linestyle": "", "zorder": 5,
@@ -51,15 +60,14 @@ def _draw_profile(ax: Axes, surface: Surface, landscape: "Landscape", level: flo
     scale_x(ax, values, None)
     ax.plot(values, surface.height, ".-" if len(values) <= 30 else "-", linewidth=1.8)
     (best,), height, text = surface.lowest()
-    ax.plot(best, height, label=entry(f"{text}, {surface.label} = {height:.4g}"), **_STAR)
+    ax.plot(best, height, label=entry(f"{text}, {surface.label} = {number(height)}"), **_STAR)
     if level is not None:
         spans = _spans_below(values, surface.chi2, landscape.threshold(level, 1))
         for index, (low, high) in enumerate(spans):
             text = "" if index else f"{100 * level:g}% confidence interval"
             ax.axvspan(low, high, color="C0", alpha=0.18, linewidth=0, label=text)
-    if np.nanmax(surface.height) > 1e3 * height > 0 and np.nanmedian(surface.height) < 0.05 * (
-        np.nanmax(surface.height)
-    ):  # one steep wall would flatten the valley
+    if height > 0 and np.nanmax(surface.height) > 30 * np.nanmedian(surface.height):
+        # One steep wall would flatten the valley.
         ax.set_yscale("log")
     label(ax, name, surface.label)
 
@@ -100,8 +108,10 @@ def contour(
     ax = panel(ax)
     filled = _draw_contour(ax, surface, landscape, level, routes)
     if colorbar:
-        ticks = filled.levels[::2]
-        ax.figure.colorbar(filled, ax=ax, label=surface.label, ticks=ticks, format=_format(ticks))
+        ticks = filled.levels[:-1:2]
+        ax.figure.colorbar(filled, ax=ax, label=surface.label).set_ticks(
+            ticks, labels=_tick_labels(ticks)
+        )
     legend(ax, loc=_free_corner(ax))
     return ax
 
@@ -133,14 +143,14 @@ def _draw_contour(
             ax.plot([], [], color="0.1", linewidth=1.2, label=text)
         elif limit >= np.nanmax(surface.chi2):
             ax.plot([], [], " ", label=f"{text}: the whole grid")
-    for (name, route), color in zip(routes.items(), itertools.cycle(_PATH_COLORS)):
+    # Paths often coincide, so each is thinner than the one that it may lie on.
+    widths = np.linspace(min(0.4 + len(routes), 4.5), 1.3, len(routes))
+    for (name, route), width, color in zip(routes.items(), widths, itertools.cycle(_PATH_COLORS)):
         if missing := [each for each in surface.axes if each not in route]:
             raise ValueError(f"the path {name!r} has no values of {missing[0]}; add them")
         across, up = route[x_name], route[y_name]
-        ax.plot(
-            across, up, "o-" if len(up) <= 40 else "-", color=color, markersize=3.5, linewidth=1.5,
-            path_effects=[withStroke(linewidth=2.6, foreground="white")], label=entry(name),
-        )  # fmt: skip
+        style = "o-" if len(up) <= 40 else "-"
+        ax.plot(across, up, style, color=color, ms=width + 2.5, lw=width, label=entry(name))
         ax.plot(across[:1], up[:1], "o", color="white", markeredgecolor="0.1", zorder=4)
     ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))  # a stray step must not shrink the map
     label(ax, x_name, y_name)
@@ -148,15 +158,15 @@ def _draw_contour(
 
 
 def _levels(height: np.ndarray) -> np.ndarray:
-    """Heights that part the map into bands, narrow ones near the minimum, at any range of values."""
+    """Heights that part the map into bands, narrow near the minimum, whatever their range."""
     levels = np.unique(np.nanquantile(height, np.linspace(0, 1, _BANDS + 1) ** 2))
     return levels if len(levels) > 1 else levels + np.array([0, abs(levels[0]) or 1])
 
 
-def _format(ticks: np.ndarray) -> str:
-    """A format with the fewest digits that tell the ticks apart."""
-    enough = (n for n in range(3, 17) if len({f"{t:.{n}g}" for t in ticks}) == len(ticks))
-    return f"%.{next(enough, 17)}g"
+def _tick_labels(ticks: np.ndarray) -> list[str]:
+    """With the fewest digits that tell the ticks apart."""
+    digits = next((n for n in range(3, 17) if len({number(t, n) for t in ticks}) == len(ticks)), 17)
+    return [number(tick, digits) for tick in ticks]
 
 
 def _free_corner(ax: Axes) -> str:
@@ -194,15 +204,13 @@ def pairs(
         if row == column:
             surface = project(landscape, [names[row]], quantity)
             _draw_profile(each, surface, landscape, level)
-            each.set_title(entry(surface.lowest()[2]), fontsize="small")
+            each.set_title(literal(surface.lowest()[2]), fontsize="small")
         else:
             surface = project(landscape, [names[column], names[row]], quantity)
             _draw_contour(each, surface, landscape, level, routes)
     # One legend serves all the maps, in the empty corner. The titles say where the minimum is.
     handles, texts = axes[1].get_legend_handles_labels()
-    texts = [
-        "lowest point" if h.get_marker() == "*" else t for h, t in zip(handles, texts, strict=True)
-    ]
-    key = axes[0].legend(handles, texts, loc="upper left", bbox_to_anchor=(1.25, 1), frameon=False)
-    key.set_in_layout(False)
+    texts[[handle.get_marker() for handle in handles].index("*")] = "lowest point"
+    legend(axes[0], entries=(handles, texts), loc="upper left", bbox_to_anchor=(1.25, 1))
+    axes[0].get_legend().set_in_layout(False)
     return axes

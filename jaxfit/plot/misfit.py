@@ -8,7 +8,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba
 
 from jaxfit.plot import marks
-from jaxfit.plot.canvas import label, legend, panel, scale_x
+from jaxfit.plot.canvas import label, legend, number, panel, scale_x
 from jaxfit.plot.subject import Series, Single, describe, line_of, parts, series_of, spaced
 
 _MOST = 2_000  # lines or squares; more of them merge into one patch
@@ -21,7 +21,7 @@ def errors(fit: Single, ax: Any = None, *, xscale: str | None = None) -> Axes:
     rmse = np.sqrt(np.mean(_pooled(points.residuals) ** 2)) if len(x) else np.nan
     ax.vlines(
         x, model, y, color=_MISS, linewidth=0.9, alpha=0.6, zorder=1,
-        label=f"residuals{note}: RMSE = {rmse:.4g}",
+        label=f"residuals{note}: RMSE = {number(rmse)}",
     )  # fmt: skip
     legend(ax, len(points.x) > marks.CROWD)
     return ax
@@ -31,7 +31,7 @@ def squares(fit: Single, ax: Any = None, *, xscale: str | None = None) -> Axes:
     """A square on each residual of a single fit or a `Guess`. Their total area is the RSS."""
     ax, points, (x, y, model), note = _scene(fit, ax, xscale)
     rss = np.sum(_pooled(points.residuals) ** 2) if len(x) else np.nan
-    name = f"squared residuals{note}: RSS = {rss:.4g}"
+    name = f"squared residuals{note}: RSS = {number(rss)}"
     ax.add_collection(_Squares(x, y, model, name), autolim=False)
     legend(ax, len(points.x) > marks.CROWD)
     return ax
@@ -59,7 +59,7 @@ class _Squares(PolyCollection):
 
 
 def _scene(fit: Single, ax: Any, xscale: str | None) -> tuple[Axes, Series, np.ndarray, str]:
-    """Draws data and model. Also gives x, y and model where a mark is due, and a note if few are."""
+    """Draws data and model. Gives x, y and model for each mark, and a note if some are left out."""
     points = series_of(fit)
     ax = panel(ax)
     marks.prepare(ax, points, xscale)
@@ -102,9 +102,10 @@ def residual_histogram(fit: Single, ax: Any = None, *, bins: Any = None) -> Axes
     ax = panel(ax)
     bins = int(np.clip(np.sqrt(values.size), 8, 60)) if bins is None else bins
     counts, edges = np.histogram(values, bins)
-    ax.stairs(counts, edges, fill=True, color="C0", alpha=0.55, label=f"mean {values.mean():.2g}")
+    rms, widths, mean = np.sqrt(np.mean(values**2)), np.diff(edges), values.mean()
+    text = f"mean {mean if abs(mean) > 1e-9 * rms else 0:.2g}"  # not the rounding error of a zero
+    ax.stairs(counts, edges, fill=True, color="C0", alpha=0.55, label=text)
     ax.axvline(0, color="0.2", linewidth=0.8)
-    rms, widths = np.sqrt(np.mean(values**2)), np.diff(edges)
     if rms > 0 and np.allclose(widths, widths[0], atol=0):
         at = np.linspace(-3.5, 3.5, 200)
         expected = values.size * widths[0] * np.exp(-(at**2) / 2) / (rms * np.sqrt(2 * np.pi))

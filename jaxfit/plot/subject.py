@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit.inputs.data import read_data
-from jaxfit.inputs.parameters import named_values
+from jaxfit.inputs.traced import parameter_array
 from jaxfit.model.model import ModelLike, as_model
 from jaxfit.model.numpy_calls import on_host
 from jaxfit.plot.canvas import assignments
@@ -25,10 +25,13 @@ class Guess:
 
     def __init__(self, model: ModelLike, x: Any, y: Any, params: Any, *, sigma: Any = None) -> None:
         self.model = as_model(model, params)
-        given = {**self.model.defaults, **named_values(self.model, params, "params", ())}
-        if missing := [name for name in self.model.names if name not in given]:
-            raise ValueError(f"params lacks {', '.join(missing)}; give every parameter a value")
-        self.params = {name: given[name] for name in self.model.names}
+        values = parameter_array(self.model, params, "params")
+        if values.ndim != 1:
+            raise ValueError(
+                f"params holds {values[..., 0].size} sets of values; make a Guess of each, "
+                "and draw them with jaxfit.plot.compare"
+            )
+        self.params = dict(zip(self.model.names, map(float, values), strict=True))
         self._data = measure(x, y, sigma)
 
     def data(self) -> Measurements:

@@ -79,7 +79,8 @@ def project(landscape: "Landscape", names: Sequence[str], quantity: str | None) 
         raise ValueError("the model is not finite anywhere on the grid; move the grid")
     height = seen(arranged(getattr(landscape, quantity)))
     axes = {name: values for name, (values, _) in zip(names, distinct, strict=True)}
-    return Surface(axes, height, lowest, _LABELS[quantity])
+    prefix = "weighted " if landscape.weighted and quantity != "chi2" else ""
+    return Surface(axes, height, lowest, prefix + _LABELS[quantity])
 
 
 def read_paths(paths: Any, landscape: "Landscape") -> dict[str, dict[str, np.ndarray]]:
