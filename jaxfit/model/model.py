@@ -153,6 +153,9 @@ class Model:
             gone = tuple(i for i, name in enumerate(own) if name in zeros)
             return (kind, gone) if gone else kind, tuple(n for n in own if n not in zeros)
 
+        def padded(rule: Callable[[Values], Any]) -> Callable[[Values], Any]:
+            return lambda values: rule(values | zeros)
+
         def rest_only(x: Any, *values: Any) -> Any:
             given = zeros | dict(zip(rest, values, strict=True))
             return function(x, *(given[name] for name in every))
@@ -160,10 +163,10 @@ class Model:
         kind, rest = reduced(self.kind, every)
         model = Model(rest_only, names=rest, bounds=kept(self.bounds))
         model.label, model.kind, model.defaults = self.label, kind, kept(self.defaults)
-        model.derived = {k: lambda v, f=f: f(v | zeros) for k, f in self.derived.items()}
+        model.derived = {name: padded(each) for name, each in self.derived.items()}
         model.parts = tuple(reduced(*part) for part in self.parts)
         if canonical := self.canonical:
-            model.canonical = lambda values: kept(canonical(values | zeros))
+            model.canonical = lambda values: kept(padded(canonical)(values))
         return model
 
     def __add__(self, other: "ModelLike") -> "Model":
@@ -271,7 +274,7 @@ def _read_signature(
     settled = function.keywords if isinstance(function, functools.partial) else None
     names: list[str] = []
     keywords: list[str] = []
-    defaults = {}
+    defaults: dict[str, float] = {}
     skipped = False
     for each in list(inspect.signature(function).parameters.values())[1:]:
         if each.kind is each.VAR_POSITIONAL:
