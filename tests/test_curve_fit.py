@@ -157,7 +157,7 @@ def test_a_model_may_depend_on_getting_a_series():
     series = pd.Series(X, index=np.arange(30)[::-1])
     agree(lambda x, a, b: a * x.to_numpy() + b, series, Y)
     agree(lambda x, a, b: a * x / x.std() + b, series, Y)  # pandas divides by n - 1
-    agree(lambda x, a, b: a * (x - (b - 1) * x[0]), series, Y)  # by label, and hidden at the start
+    agree(lambda x, a, b: a * x + (b - 1) * x[0], series, Y)  # by label, and hidden at the start
     agree(lambda x, a, b: a * x["t"] + b, pd.DataFrame({"t": X}), Y)
 
 
