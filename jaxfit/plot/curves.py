@@ -106,6 +106,8 @@ def compare(
     ax, first = panel(ax), every[0]
     scale_x(ax, np.concatenate([points.x for points in every]), xscale)
     label(ax, first.x_label, first.y_label)
+    # One legend entry serves all the bands.
+    last_good = [each for each in subjects if isinstance(each, Fit) and each.success][-1:]
     shared = all(_same(first, points) for points in every)
     if shared:
         color = DATA if len(every) > 1 else None
@@ -119,7 +121,7 @@ def compare(
         if not shared:
             marks.draw_points(ax, points.x, points.y, points.sigma, color=colors[0])
         if band and isinstance(subject, Fit):
-            marks.draw_band(ax, subject, points, line, band, level, colors, len(every) == 1)
+            marks.draw_band(ax, subject, points, line, band, level, colors, subject in last_good)
     legend(ax, sum(len(points.x) for points in every) > marks.CROWD)
     return ax
 
