@@ -159,7 +159,7 @@ def test_dates(run):
 def test_groups_and_their_files(run):
     words = ["fit", table(GROUPED + "lone,1,1\n"), *XY, "--by", "g", "--predict", 10]
     assert "TOO_FEW_POINTS" in run(*words, "--out", "a.csv", code=3)
-    written = pd.read_csv("a.csv", converters={"g": str})
+    written = pd.read_csv("a.csv", keep_default_na=False, na_values=[""])
     assert list(written.g) == ["'=1+1", "007", "NA", "lone"]
     np.testing.assert_allclose(written.at_10, [21, 31, 41, np.nan])
     fits = run(*words, "--out", "a.parquet", "--json", code=3)["fits"]

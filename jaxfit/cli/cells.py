@@ -59,7 +59,7 @@ def numbers(text: pd.Series, mark: str) -> pd.Series:
     refuse(
         text,
         ~_is_number(text, mark),
-        f"is not a {'number' if mark == '.' else 'number with a decimal comma'}; "
+        f"is not a {'finite number' if mark == '.' else 'number with a decimal comma'}; "
         "correct it, or leave such rows out by naming the text with --missing",
     )
     plain = text.str.replace(f"[{_OTHER_MARK[mark]}{_GAPS}]", "", regex=True)

@@ -16,6 +16,7 @@ _KEYWORDS = {
     "starts=": "--starts",
     "axis=": "--axis ",
     "max_steps": "--max-steps",
+    "See the result's status and message.": "See the status of each.",
     "absolute_sigma=True": "--absolute-sigma",
     "loss='": "--loss '",
     "method='": "--method '",
