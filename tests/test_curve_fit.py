@@ -156,7 +156,7 @@ def test_kinds_of_xdata():
 def test_a_model_may_depend_on_getting_a_series():
     series = pd.Series(X, index=np.arange(30)[::-1])
     agree(lambda x, a, b: a * x.to_numpy() + b, series, Y)
-    agree(lambda x, a, b: a * x / x.std() + b, series, Y)  # pandas divides by n - 1
+    agree(lambda x, a, b: a * x / x.std() + b, series, Y, [-0.5, 2])  # pandas divides by n - 1
     agree(lambda x, a, b: a * x + (b - 1) * x[0], series, Y)  # by label, and hidden at the start
     agree(lambda x, a, b: a * x["t"] + b, pd.DataFrame({"t": X}), Y)
 
@@ -276,7 +276,7 @@ def test_unknown_covariance_is_infinite_with_a_warning(curve_fit, model, count, 
 
 
 def with_math(x, a, k, c):
-    return [a * math.exp(-k * each) + c for each in x]
+    return [a * math.exp(-float(k) * each) + c for each in x]
 
 
 def with_if(x, a, k, c):
@@ -286,7 +286,7 @@ def with_if(x, a, k, c):
 
 
 def with_stats(x, a, k, c):
-    return a * stats.expon.sf(k * x) + c
+    return a * stats.weibull_min.sf(k * x, 1) + c
 
 
 def with_assignment(x, a, k, c):
