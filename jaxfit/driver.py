@@ -19,7 +19,10 @@ from jaxfit.status import Status
 def solve_problem(problem: Problem, settings: Settings, progress: bool | None = False) -> Solution:
     if problem.parameters.n_shared and problem.data.n_fits > 1:
         return _solve_globally(problem, settings, progress)
-    if isinstance(problem.data.y, DeviceRows) and (found := _solve_in_place(problem, settings)) is not None:
+    if (
+        isinstance(problem.data.y, DeviceRows)
+        and (found := _solve_in_place(problem, settings)) is not None
+    ):
         return found
     sizes = len(problem.parameters.names), len(problem.parameters.free)
     solution = Solution(np.empty((Solution.height(*sizes), problem.data.n_fits)), *sizes)
@@ -45,7 +48,13 @@ def _solve_in_place(problem: Problem, settings: Settings) -> Solution | None:
     batch = problem.batch(slice(0, problem.data.n_fits))
     plain = settings.method in ("auto", "lm") and not settings.starts and batch.loss not in SHAPES
     in_tiles = len(settings.devices) == 1 and rounds.uses_tiles(batch, settings)
-    if not plain or not in_tiles or pipeline.needs_search(batch) or problem.model.canonical or devices.is_cpu(settings.devices[0]):
+    if (
+        not plain
+        or not in_tiles
+        or pipeline.needs_search(batch)
+        or problem.model.canonical
+        or devices.is_cpu(settings.devices[0])
+    ):
         return None
     table = rounds.first_round_on_device(batch, settings)
     with jax.enable_x64(True):
@@ -91,11 +100,11 @@ def _make_canonical(problem: Problem, batch: Batch, settings: Settings, found: S
     for movable in (), unstarted:  # the model's own rule, and then the order of its parts as well
         wanted = preferred(problem.model, values, movable)
         image = np.array([wanted[name] for name in parameters.names])
-        allowed = (image[held] == found.params[held]).all(0) & (batch.clipped(image) == image).all(0)
+        allowed = (image[held] == found.params[held]).all(0) & (batch.clipped(image) == image).all(
+            0
+        )
         params = np.where(allowed, image, params)
-    fits = np.flatnonzero(
-        (params != found.params).any(0) & (found.status < Status.NOT_FINITE)
-    )
+    fits = np.flatnonzero((params != found.params).any(0) & (found.status < Status.NOT_FINITE))
     if len(fits):
         mirrored = batch.replace(params=params, missing=()).take(fits)
         again = pipeline.fit_batch(mirrored, settings._replace(starts=0))

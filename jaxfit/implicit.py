@@ -57,7 +57,14 @@ def solve(
     if inline.is_tracing():
         pairs = {**model.bounds, **bound_pairs(model, bounds)}
         sides = [
-            parameter_array(model, {n: end if (b := pairs.get(n, (None, None))[side]) is None else b for n in model.names}, "bounds")
+            parameter_array(
+                model,
+                {
+                    n: end if (b := pairs.get(n, (None, None))[side]) is None else b
+                    for n in model.names
+                },
+                "bounds",
+            )
             for side, end in enumerate((-np.inf, np.inf))
         ]
         columns = jnp.stack(jnp.broadcast_arrays(start, *(sides if pairs else ())), -2)
@@ -66,16 +73,22 @@ def solve(
         params, status = map_fits(one, x, y, sigma, where, axis, columns)
     else:
         data = read_data(x, y, sigma, where, axis)
-        result = fit_data(model, data, start, bounds=bounds, fixed=fixed, max_steps=max_steps, warn=False)
+        result = fit_data(
+            model, data, start, bounds=bounds, fixed=fixed, max_steps=max_steps, warn=False
+        )
         params, status = result.popt, np.asarray(result.status)
     if not return_status:
-        params = params.__array_namespace__().where(status[..., None] == Status.CONVERGED, params, np.nan)
+        params = params.__array_namespace__().where(
+            status[..., None] == Status.CONVERGED, params, np.nan
+        )
     if isinstance(p0, Mapping):
         params = {name: params[..., index][()] for index, name in enumerate(model.names)}
     return (params, status) if return_status else params
 
 
-def _solve_one(model: Model, free: tuple[int, ...], max_steps: int, data: OneFit, columns: Array) -> tuple[Array, Array]:
+def _solve_one(
+    model: Model, free: tuple[int, ...], max_steps: int, data: OneFit, columns: Array
+) -> tuple[Array, Array]:
     dtype = jnp.result_type(data.y, columns)
     columns, indices = columns.astype(dtype), np.array(free)
     curve, arrays = inline.inline_curve(model.function, data.x, data.shape, columns[0])
@@ -90,17 +103,27 @@ def _solve_one(model: Model, free: tuple[int, ...], max_steps: int, data: OneFit
         residuals = Residuals(at, False, points, OBJECTIVES["squared"], None, jnp.log, False)
         factoring = Factoring.by_qr(curve.resolution)
         dof = data.used.sum().astype(dtype) - len(free)
-        numbers = (jnp.asarray(n, dtype) for n in (0, dof, np.inf, jnp.linalg.norm(y * weight), curve.resolution))
+        numbers = (
+            jnp.asarray(n, dtype)
+            for n in (0, dof, np.inf, jnp.linalg.norm(y * weight), curve.resolution)
+        )
         goal = lm.Goal(limits, *numbers)
         state = lm.minimize(
             functools.partial(linearize.triangle_by_blocks, residuals),
-            lm.start(start if limits is None else jnp.clip(start, *limits), 0, lm.DAMPING, jnp.asarray(False)),
+            lm.start(
+                start if limits is None else jnp.clip(start, *limits),
+                0,
+                lm.DAMPING,
+                jnp.asarray(False),
+            ),
             goal,
             factoring,
             lambda state, count: ~state.done & (count < max_steps),
             functools.partial(linearize.bend, residuals),
         )
-        status = judge(state, goal, factoring, jnp.asarray(64 * curve.resolution**0.5, dtype)).status
+        status = judge(
+            state, goal, factoring, jnp.asarray(64 * curve.resolution**0.5, dtype)
+        ).status
         status = jnp.where(jnp.isnan(weight).any(), Status.BAD_SIGMA, status)
         return state.params, jnp.where(dof < 0, Status.TOO_FEW_POINTS, status).astype(dtype)
 
@@ -114,7 +137,9 @@ def _solve_one(model: Model, free: tuple[int, ...], max_steps: int, data: OneFit
             gradient = jnp.where((params == limit) & pressed, params - limit, gradient)
         return gradient
 
-    found, status = lax.custom_root(condition, columns[0, indices], minimize, _solve_linear, has_aux=True)
+    found, status = lax.custom_root(
+        condition, columns[0, indices], minimize, _solve_linear, has_aux=True
+    )
     return columns[0].at[indices].set(found), lax.stop_gradient(status).astype(np.int8)
 
 

@@ -29,36 +29,80 @@ from jaxfit.model.model import Model, ModelLike, as_model
 __all__ = ["mae", "mse", "rmse", "rss"]
 
 
-def rss(model: ModelLike, x: Any, y: Any, params: Any, *, sigma: Any = None, where: Any = None, axis: Axis = -1) -> Any:
+def rss(
+    model: ModelLike,
+    x: Any,
+    y: Any,
+    params: Any,
+    *,
+    sigma: Any = None,
+    where: Any = None,
+    axis: Axis = -1,
+) -> Any:
     """The residual sum of squares."""
     return _loss("rss", model, x, y, params, sigma, where, axis)
 
 
-def mse(model: ModelLike, x: Any, y: Any, params: Any, *, sigma: Any = None, where: Any = None, axis: Axis = -1) -> Any:
+def mse(
+    model: ModelLike,
+    x: Any,
+    y: Any,
+    params: Any,
+    *,
+    sigma: Any = None,
+    where: Any = None,
+    axis: Axis = -1,
+) -> Any:
     """The mean squared residual."""
     return _loss("mse", model, x, y, params, sigma, where, axis)
 
 
-def rmse(model: ModelLike, x: Any, y: Any, params: Any, *, sigma: Any = None, where: Any = None, axis: Axis = -1) -> Any:
+def rmse(
+    model: ModelLike,
+    x: Any,
+    y: Any,
+    params: Any,
+    *,
+    sigma: Any = None,
+    where: Any = None,
+    axis: Axis = -1,
+) -> Any:
     """The root of the mean squared residual. Its gradient at a perfect fit is zero."""
     return _loss("rmse", model, x, y, params, sigma, where, axis)
 
 
-def mae(model: ModelLike, x: Any, y: Any, params: Any, *, sigma: Any = None, where: Any = None, axis: Axis = -1) -> Any:
+def mae(
+    model: ModelLike,
+    x: Any,
+    y: Any,
+    params: Any,
+    *,
+    sigma: Any = None,
+    where: Any = None,
+    axis: Axis = -1,
+) -> Any:
     """The mean absolute residual."""
     return _loss("mae", model, x, y, params, sigma, where, axis)
 
 
-def _loss(name: str, model: ModelLike, x: Any, y: Any, params: Any, sigma: Any, where: Any, axis: Axis) -> Any:
+def _loss(
+    name: str, model: ModelLike, x: Any, y: Any, params: Any, sigma: Any, where: Any, axis: Axis
+) -> Any:
     model = as_model(model, params)
     if not inline.is_tracing():
         return _concrete(name, model, read_data(x, y, sigma, where, axis), params)
 
     def one(data: OneFit, columns: Array) -> Array:
-        values = inline.values(*inline.inline_curve(model.function, data.x, data.shape, columns[0]), columns[0])
-        return score(name, (data.y - jax.numpy.where(data.used, values, 0)) * data.weight, data.used, -1)
+        values = inline.values(
+            *inline.inline_curve(model.function, data.x, data.shape, columns[0]), columns[0]
+        )
+        return score(
+            name, (data.y - jax.numpy.where(data.used, values, 0)) * data.weight, data.used, -1
+        )
 
-    return map_fits(one, x, y, sigma, where, axis, parameter_array(model, params, "params")[..., None, :])
+    return map_fits(
+        one, x, y, sigma, where, axis, parameter_array(model, params, "params")[..., None, :]
+    )
 
 
 def _concrete(name: str, model: Model, data: Any, params: Any) -> Any:
@@ -74,8 +118,12 @@ def _concrete(name: str, model: Model, data: Any, params: Any) -> Any:
         batch = problem.batch(curves[block] if data.layout.batch else slice(0, 1))
         used = ~np.isnan(batch.used_y())
         if batch.sigma is not None and (used & ~(batch.sigma > 0)).any():
-            raise ValueError("sigma must be positive at every point that is used; correct it, or use where=")
-        result[block] = score(name, np.where(used, weighted_residuals(batch, table[:, block]), 0), used, -1)
+            raise ValueError(
+                "sigma must be positive at every point that is used; correct it, or use where="
+            )
+        result[block] = score(
+            name, np.where(used, weighted_residuals(batch, table[:, block]), 0), used, -1
+        )
 
     each_block(work, split(count, math.prod(data.layout.points)), settings._replace(n_fits=count))
     return result.reshape(shape)[()]

@@ -65,7 +65,11 @@ def score(name: str, residuals: Any, used: Any, axes: Axis) -> Any:
         if name == "rss":
             return total
         mean = total / used.sum(axes).astype(total.dtype)
-        return xp.where(mean == 0, 0, xp.sqrt(xp.where(mean == 0, 1, mean)))[()] if name == "rmse" else mean
+        return (
+            xp.where(mean == 0, 0, xp.sqrt(xp.where(mean == 0, 1, mean)))[()]
+            if name == "rmse"
+            else mean
+        )
 
 
 def _residuals(y: Any, y_pred: Any, axis: Axis) -> tuple[Any, Any, tuple[int, ...]]:
@@ -79,7 +83,9 @@ def _residuals(y: Any, y_pred: Any, axis: Axis) -> tuple[Any, Any, tuple[int, ..
             f"axis={axis}, and batch axes that broadcast. Flatten a column with .ravel()"
         )
     if all(y.shape[a] == 1 for a in axes) and y.size > 1:
-        raise ValueError(f"y has shape {y.shape}, so one point along axis={axis}; flatten it, or pass axis=0")
+        raise ValueError(
+            f"y has shape {y.shape}, so one point along axis={axis}; flatten it, or pass axis=0"
+        )
     used = y == y
     with np.errstate(invalid="ignore"):
         return y.__array_namespace__().where(used, y - y_pred, 0), used, axes

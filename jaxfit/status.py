@@ -42,7 +42,7 @@ _MESSAGES = {
         "or bound a parameter that is running away."
     ),
     Status.STALLED: (
-        "No step improves the fit, yet this is not a smooth optimum: the model may have a kink, "
+        "No step improves the fit, yet this is not a smooth optimum: the model may have a jump, "
         "a plateau or the edge of its domain here. Try another start, leave p0 out, or add bounds."
     ),
     Status.NOT_FINITE: (

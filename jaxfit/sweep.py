@@ -57,13 +57,28 @@ def landscape(
     model.check_names(grid, "grid")
     if both := [name for name in grid if name in (fixed or {}) or name in (tied or {})]:
         raise ValueError(f"{both[0]} is on the grid, and also fixed or tied; choose one")
-    whole, settings = pose(model, data, p0, absolute_sigma=absolute_sigma, bounds=bounds, fixed=fixed, tied=tied, dtype=dtype, tol=1e-4)
+    whole, settings = pose(
+        model,
+        data,
+        p0,
+        absolute_sigma=absolute_sigma,
+        bounds=bounds,
+        fixed=fixed,
+        tied=tied,
+        dtype=dtype,
+        tol=1e-4,
+    )
     check_layout(whole)
     names = whole.parameters.names
     axes = {names.index(name): _axis(name, values) for name, values in grid.items()}
     size = data.n_fits * math.prod(map(len, axes.values()))
-    _check_size(size * (1 + len(whole.parameters.free) - len(axes)), data.layout.batch + tuple(map(len, axes.values())))
-    settings = settings._replace(devices=choose_devices(device, size * math.prod(data.layout.points) // 64))
+    _check_size(
+        size * (1 + len(whole.parameters.free) - len(axes)),
+        data.layout.batch + tuple(map(len, axes.values())),
+    )
+    settings = settings._replace(
+        devices=choose_devices(device, size * math.prod(data.layout.points) // 64)
+    )
 
     problem = _with_axes_held(whole, axes, settings)
     counts = count_points(problem)
@@ -84,7 +99,9 @@ def _axis(name: str, values: Any) -> np.ndarray:
 
 
 def _check_size(n_values: int, shape: tuple[int, ...]) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 32e9
+    memory = (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 32e9
+    )
     if 8 * n_values > memory / 2:
         raise ValueError(
             f"a landscape of shape {shape} needs {8 * n_values / 1e9:,.1f} GB, over half of this "
@@ -96,9 +113,16 @@ def _with_axes_held(whole: Problem, axes: grids.Axes, settings: Settings) -> Pro
     """The problem at one grid point. What it refits starts from the overall optimum if not from p0."""
     parameters = whole.parameters
     free = tuple(index for index in parameters.free if index not in axes)
-    values = [float(axes[i][len(axes[i]) // 2]) if i in axes else v for i, v in enumerate(parameters.values)]
-    bounds = parameters.bounds and [(-np.inf, np.inf) if i in axes else b for i, b in enumerate(parameters.bounds)]
-    held = dataclasses.replace(whole, parameters=dataclasses.replace(parameters, values=values, free=free, bounds=bounds))
+    values = [
+        float(axes[i][len(axes[i]) // 2]) if i in axes else v
+        for i, v in enumerate(parameters.values)
+    ]
+    bounds = parameters.bounds and [
+        (-np.inf, np.inf) if i in axes else b for i, b in enumerate(parameters.bounds)
+    ]
+    held = dataclasses.replace(
+        whole, parameters=dataclasses.replace(parameters, values=values, free=free, bounds=bounds)
+    )
     missing = [index for index in free if values[index] is None]
     if missing and whole.data.n_fits and not rounds.is_linear(held.batch(slice(0, 1))):
         optimum = solve_problem(whole, settings).params

@@ -94,7 +94,10 @@ class Batch:
 
     def repeated(self, count: int) -> "Batch":
         """`count` views of a batch's only fit."""
-        return self._select(lambda a: np.broadcast_to(a, (count, a.shape[1])), lambda a: np.broadcast_to(a, (*a.shape[:-1], count)))
+        return self._select(
+            lambda a: np.broadcast_to(a, (count, a.shape[1])),
+            lambda a: np.broadcast_to(a, (*a.shape[:-1], count)),
+        )
 
     def map_points(self, change: Callable[[Any], Any]) -> "Batch":
         """A pointwise batch with `change` applied to each array that has a value for each point."""

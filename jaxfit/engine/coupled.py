@@ -94,7 +94,7 @@ def solve(
     )
     goal = lm.Goal(
         limits,
-        max(settings.tol / 2, 5e-8),
+        max(settings.tol / 2, 1e-6),
         dof,
         first.known_variance,
         norm,

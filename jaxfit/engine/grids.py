@@ -58,7 +58,13 @@ class _Rows(NamedTuple):
         return batch
 
 
-def sweep(read: Callable[[Selection], Batch], n_sets: int, axes: Axes, settings: Settings, progress: bool | None) -> Table:
+def sweep(
+    read: Callable[[Selection], Batch],
+    n_sets: int,
+    axes: Axes,
+    settings: Settings,
+    progress: bool | None,
+) -> Table:
     """The cost at every point of `axes`, with the batches' free parameters refitted at each."""
     first = read(slice(0, 1))
     if first.free:
@@ -71,27 +77,41 @@ def sweep(read: Callable[[Selection], Batch], n_sets: int, axes: Axes, settings:
         inner, fill = longest_first[: 1 if split_up else None], _direct
         if not first.curve.pointwise:
             inner, fill = (), _one_by_one
-    rows = _Rows(read, n_sets, {index: values for index, values in axes.items() if index not in inner})
+    rows = _Rows(
+        read, n_sets, {index: values for index, values in axes.items() if index not in inner}
+    )
     columns = {index: axes[index] for index in inner}
     values = np.empty((math.prod(rows.shape), math.prod(map(len, columns.values()))))
     blocks = fill(rows, columns, first.n_points, values, settings)
-    each_block(lambda block, settings: blocks[block.start](settings), [slice(i, i + 1) for i in range(len(blocks))], settings._replace(n_fits=2), progress, "blocks")
+    each_block(
+        lambda block, settings: blocks[block.start](settings),
+        [slice(i, i + 1) for i in range(len(blocks))],
+        settings._replace(n_fits=2),
+        progress,
+        "blocks",
+    )
     return Table(values, [*rows.axes, *columns])
 
 
 Task = Callable[[Settings], None]
 
 
-def _one_by_one(rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings) -> list[Task]:
+def _one_by_one(
+    rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings
+) -> list[Task]:
     def task(block: slice, settings: Settings) -> None:
         batch = rows.batch(block)
-        squares = np.where(np.isnan(batch.used_y()), 0, weighted_residuals(batch, batch.params)) ** 2
+        squares = (
+            np.where(np.isnan(batch.used_y()), 0, weighted_residuals(batch, batch.params)) ** 2
+        )
         out[block, 0] = np.nan_to_num(squares.sum(1), nan=np.inf, posinf=np.inf)
 
     return [functools.partial(task, block) for block in split(len(out), 4 * n_points)]
 
 
-def _quadratic(rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings) -> list[Task]:
+def _quadratic(
+    rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings
+) -> list[Task]:
     """Over linear parameters c the cost is |R c - z|^2 + e^2, whatever the number of points."""
     linear, shape = tuple(columns), tuple(map(len, columns.values()))
     grids = np.ix_([0], *columns.values())[1:]
@@ -107,7 +127,13 @@ def _quadratic(rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, setti
         for top in range(0, len(found), n_rows):
             upper = triangle[:, :, top : top + n_rows]
             with np.errstate(all="ignore"):
-                terms = [sum((upper[k, j] * grids[j] for j in range(max(k, 1), len(shape))), -upper[k, -1]) for k in range(len(shape) + 1)]
+                terms = [
+                    sum(
+                        (upper[k, j] * grids[j] for j in range(max(k, 1), len(shape))),
+                        -upper[k, -1],
+                    )
+                    for k in range(len(shape) + 1)
+                ]
                 rest = sum(term**2 for term in terms[1:])
                 for left in range(0, shape[0], n_first):
                     part = target[block][top : top + n_rows, left : left + n_first]
@@ -119,7 +145,9 @@ def _quadratic(rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, setti
     return [functools.partial(task, block) for block in split(len(out), n_points)]
 
 
-def _direct(rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings) -> list[Task]:
+def _direct(
+    rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings
+) -> list[Task]:
     on_cpu = devices.is_cpu(settings.devices[0])
     n_rows, n_columns = out.shape
     wide = 128 if n_columns < 700 else 1024
@@ -130,34 +158,57 @@ def _direct(rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings
 
     def task(block: slice, span: range, settings: Settings) -> None:
         count = block.stop - block.start
-        batch = rows.batch(np.minimum(np.arange(block.start, block.start + tile[0]), block.stop - 1))
+        batch = rows.batch(
+            np.minimum(np.arange(block.start, block.start + tile[0]), block.stop - 1)
+        )
         varying = rows.n_sets > 1
-        params = [row[:, None] if i in rows.axes or varying and np.ptp(row) else row[:1, None] for i, row in enumerate(batch.params)]
+        params = [
+            row[:, None] if i in rows.axes or varying and np.ptp(row) else row[:1, None]
+            for i, row in enumerate(batch.params)
+        ]
         data = batch if varying else batch.take(slice(0, 1))
         out[block, span.start : span.stop] = 0
         for first in range(0, n_points, width):
             part = data.on_points(slice(first, first + width))
 
             def blocked(array: Any, size: int = part.n_points) -> np.ndarray:
-                turned = np.full((width, *np.shape(array)[:-1][:1]), np.nan, np.result_type(array, float))
+                turned = np.full(
+                    (width, *np.shape(array)[:-1][:1]), np.nan, np.result_type(array, float)
+                )
                 turned[:size] = np.transpose(array)
                 return turned.reshape(width // depth, depth, -1, 1)
 
             with np.errstate(divide="ignore"):
-                arrays = [blocked(a) for a in part.arrays], blocked(part.used_y()), None if part.sigma is None else blocked(1 / part.sigma)
+                arrays = (
+                    [blocked(a) for a in part.arrays],
+                    blocked(part.used_y()),
+                    None if part.sigma is None else blocked(1 / part.sigma),
+                )
             head = np.append(batch.numbers, 1.0), np.int32(-(-part.n_points // depth))
             for left in span[:: tile[1]]:
-                places = np.unravel_index(np.minimum(np.arange(left, left + tile[1]), n_columns - 1), shape)
+                places = np.unravel_index(
+                    np.minimum(np.arange(left, left + tile[1]), n_columns - 1), shape
+                )
                 for (index, values), place in zip(columns.items(), places, strict=True):
                     params[index] = values[place][None]
-                key = "grid", batch.curve, tile, tuple(a.shape for a in (*params, *arrays[0], arrays[1])), np.shape(arrays[2])
+                key = (
+                    "grid",
+                    batch.curve,
+                    tile,
+                    tuple(a.shape for a in (*params, *arrays[0], arrays[1])),
+                    np.shape(arrays[2]),
+                )
                 function = functools.partial(sums_of_squares, batch.curve, tile, on_cpu)
-                sums = np.asarray(call(key, function, settings.devices[0], True, *head, params, *arrays))
+                sums = np.asarray(
+                    call(key, function, settings.devices[0], True, *head, params, *arrays)
+                )
                 out[block, left : left + tile[1]] += sums[:count, : n_columns - left]
 
     reach = tile[1] * max(1, (1 << 23) // (tile[0] * tile[1] * n_points))
     return [
-        functools.partial(task, slice(top, min(top + tile[0], n_rows)), range(left, min(left + reach, n_columns)))
+        functools.partial(
+            task, slice(top, min(top + tile[0], n_rows)), range(left, min(left + reach, n_columns))
+        )
         for top in range(0, n_rows, tile[0])
         for left in range(0, n_columns, reach)
     ]
@@ -173,10 +224,20 @@ def _profile(rows: _Rows, first: Batch, settings: Settings, progress: bool | Non
         batch = rows.batch(block)
         solution = pipeline.minimize(batch, settings)
         # Far from the optimum its parameters are a poor start, and may lead to a higher valley.
-        doubtful = np.flatnonzero((solution.status != Status.CONVERGED) | (count <= _SEARCHED))[:_SEARCHED]
+        doubtful = np.flatnonzero((solution.status != Status.CONVERGED) | (count <= _SEARCHED))[
+            :_SEARCHED
+        ]
         if searchable and len(doubtful):
-            _improve(batch, settings, solution, doubtful[solution.status[doubtful] < Status.TOO_FEW_POINTS])
-        values[block, 0], refitted[:, block] = np.where(np.isnan(solution.cost), np.inf, solution.cost), solution.params[free]
+            _improve(
+                batch,
+                settings,
+                solution,
+                doubtful[solution.status[doubtful] < Status.TOO_FEW_POINTS],
+            )
+        values[block, 0], refitted[:, block] = (
+            np.where(np.isnan(solution.cost), np.inf, solution.cost),
+            solution.params[free],
+        )
 
     each_block(work, split(count, first.n_points, settings), settings, progress)
     return Table(values, list(rows.axes), refitted)
@@ -184,4 +245,9 @@ def _profile(rows: _Rows, first: Batch, settings: Settings, progress: bool | Non
 
 def _improve(batch: Batch, settings: Settings, solution: Solution, fits: np.ndarray) -> None:
     if len(fits) and batch.n_points <= MAX_WIDTH:
-        solution.keep_better(fits, multistart.search(batch.take(fits).replace(missing=batch.free), settings, multistart.QUICK))
+        solution.keep_better(
+            fits,
+            multistart.search(
+                batch.take(fits).replace(missing=batch.free), settings, multistart.QUICK
+            ),
+        )

@@ -274,7 +274,9 @@ def _fit_tile(
                 & (state.predicted > 0)
             )
             reached = jnp.where(short, state.trial, state.params)
-            params = jnp.where(short | (reached != start), reached, params)
+            params = jnp.where(reached != start, reached, params)  # what stood still is not rounded
+            for exact, rounded in zip(bounds or (), goal.bounds or (), strict=True):
+                params = jnp.where(reached == rounded, exact, params)
             damping, steps = jnp.minimum(state.damping, damping), steps + short
 
     cost, matrix, sums = state.local

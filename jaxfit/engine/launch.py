@@ -15,7 +15,13 @@ from jaxfit.engine.plan import Plan
 from jaxfit.engine.resident import DeviceRows
 
 _executables = Cache(128)
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_experimental_ynn_fusion_type": ""}
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# A fused program can hold neither library calls nor loops that XLA has split among its own threads.
+_FUSED_OPTIONS = {
+    **_CPU_OPTIONS,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 
 
 def call(
@@ -29,12 +35,8 @@ def call(
     """
 
     def build() -> Any:
-        def whole(*arguments: Any) -> Any:
-            result = jax.jit(function)(*arguments)
-            return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
-
         on_cpu = device.platform == "cpu"
-        place = jax.sharding.SingleDeviceSharding(device)
+        place = jax.sharding.make_single_device_sharding(device)
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
         )
@@ -43,11 +45,28 @@ def call(
             jax.numpy_dtype_promotion("standard"),
             jax.default_matmul_precision("highest"),
         ):
-            lowered = jax.jit(whole if fused and on_cpu else function).lower(*shapes)
-        return lowered.compile(_CPU_OPTIONS if on_cpu else None)
+            lowered = jax.jit(_as_one_function(function) if fused and on_cpu else function).lower(
+                *shapes
+            )
+        return lowered.compile((_FUSED_OPTIONS if fused else _CPU_OPTIONS) if on_cpu else None)
 
     with jax.enable_x64(True):
         return _executables.get((key, device, fused), build)(*arguments)
+
+
+def _as_one_function(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Mark a call as XLA marks small loops, which it then emits whole instead of piece by piece."""
+
+    def using_all(*arguments: Any) -> jax.Array:
+        # XLA 0.10 aborts if such a call ignores an argument. This test reads each, and never holds.
+        firsts = [leaf[(0,) * leaf.ndim] for leaf in jax.tree.leaves(arguments)]
+        never = sum((first == 1).astype(np.int32) for first in firsts) > len(firsts)
+        result = function(*arguments)
+        return result.at[0, 0].set(jax.numpy.where(never, 0, result[0, 0]))
+
+    return lambda *arguments: set_xla_metadata(
+        jax.jit(using_all)(*arguments), xla_cpu_small_call="true", inlineable="false"
+    )
 
 
 def spec_for(
@@ -77,7 +96,9 @@ def launch(
     return out
 
 
-def chunk_tables(batch: Batch, spec: Spec, control: Control, settings: Settings, device: Any) -> Iterator[tuple[slice, jax.Array]]:
+def chunk_tables(
+    batch: Batch, spec: Spec, control: Control, settings: Settings, device: Any
+) -> Iterator[tuple[slice, jax.Array]]:
     """Each chunk's fits and its results, on the device. The next chunk reuses this one's buffers."""
     staging = Staging(batch, spec, device)
     function = functools.partial(fit_chunk, spec)
@@ -141,7 +162,10 @@ class Staging:
         if self.plan.cpu:
             return arguments
         with jax.enable_x64(True):
-            staged = jax.tree.map(lambda a: a[fits].padded(self.plan.chunk) if isinstance(a, DeviceRows) else a, arguments)
+            staged = jax.tree.map(
+                lambda a: a[fits].padded(self.plan.chunk) if isinstance(a, DeviceRows) else a,
+                arguments,
+            )
             return jax.device_put(staged, self.device)
 
 

@@ -41,7 +41,7 @@ def fit_batch(
         robust.set_errors(batch, solution, assess(plain, settings))
     if out is not None and solution is not out:
         out.put(slice(None), solution)
-    return solution
+    return solution if out is None else out
 
 
 def minimize(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:

@@ -52,8 +52,15 @@ class DeviceRows:
 class DeviceSolution(Solution):
     """A solution whose table is fetched only when something other than its status is read."""
 
-    def __init__(self, on_device: jax.Array, status: np.ndarray, n_params: int, n_free: int) -> None:
-        self.on_device, self._status, self.n_params, self.n_free = on_device, status, n_params, n_free
+    def __init__(
+        self, on_device: jax.Array, status: np.ndarray, n_params: int, n_free: int
+    ) -> None:
+        self.on_device, self._status, self.n_params, self.n_free = (
+            on_device,
+            status,
+            n_params,
+            n_free,
+        )
 
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
@@ -65,7 +72,9 @@ class DeviceSolution(Solution):
         return Solution, (self.table, self.n_params, self.n_free)
 
     @classmethod
-    def patched(cls, table: jax.Array, status: np.ndarray, fits: np.ndarray, patch: Solution) -> "DeviceSolution":
+    def patched(
+        cls, table: jax.Array, status: np.ndarray, fits: np.ndarray, patch: Solution
+    ) -> "DeviceSolution":
         status[fits] = patch.status
         if len(patch):
             size = 4 ** int(np.ceil(np.log2(len(patch)) / 2))

@@ -121,9 +121,13 @@ def _gpu_spec(batch: Batch, settings: Settings, control: Control) -> Spec:
 def first_round_on_device(batch: Batch, settings: Settings) -> jax.Array:
     """The table of one round on an accelerator, left there."""
     control = _control(batch, settings, Round(0, 7, 0, 0.5), settings.max_steps)
-    chunks = chunk_tables(batch, _gpu_spec(batch, settings, control), control, settings, settings.devices[0])
+    chunks = chunk_tables(
+        batch, _gpu_spec(batch, settings, control), control, settings, settings.devices[0]
+    )
     with jax.enable_x64(True):
-        return jnp.concatenate([table.block_until_ready() for _, table in chunks], 1)[:, : len(batch)]
+        return jnp.concatenate([table.block_until_ready() for _, table in chunks], 1)[
+            :, : len(batch)
+        ]
 
 
 def _control(batch: Batch, settings: Settings, this: Round, budget: int) -> Control:
@@ -217,6 +221,39 @@ def _second_chances(
         solution.keep_better(
             stuck, solve_carefully(rest.replace(params=rest.clipped(params)), settings)
         )
+    stalled = failed[solution.status[failed] == Status.STALLED]
+    for place in range(len(batch.free) * (batch.moving is None)):
+        stalled = stalled[solution.status[stalled] == Status.STALLED]
+        if len(stalled) and batch.free[place] not in batch.linear(batch.free):
+            _test_for_kink(batch, settings, solution, stalled, place)
+
+
+def _test_for_kink(
+    batch: Batch, settings: Settings, solution: Solution, fits: np.ndarray, place: int
+) -> None:
+    """An optimum on a kink, such as a knot on a data point, has no zero gradient.
+
+    It is one all the same if the fits on either side of it both converge pressed against it.
+    """
+    index, found = batch.free[place], solution.take(fits)
+    gap = 1e-7 * found.stderr[place] + 1e-15 * np.abs(found.params[index])
+    sides, pressed = [], []
+    for side, sign in enumerate((1, -1)):
+        rest = batch.take(fits).replace(params=found.params)
+        rest.bounds = rest.open_bounds()
+        rest.bounds[side, index] = edge = np.clip(
+            found.params[index] + sign * gap, *rest.bounds[:, index]
+        )
+        sides.append(solve_carefully(rest, settings))
+        pressed.append(sides[-1].params[index] == edge)
+    settled = (sides[0].status == Status.CONVERGED) & (sides[1].status == Status.CONVERGED)
+    for each, against in zip(sides, pressed, strict=True):
+        # A side that left the kink found a smooth optimum of its own.
+        valid = np.flatnonzero(
+            (each.status == Status.CONVERGED) & (~against | (settled & pressed[0] & pressed[1]))
+        )
+        each.steps[:] += found.steps
+        solution.keep_better(fits[valid], each.take(valid))
 
 
 def _is_perfect(solution: Solution) -> np.ndarray:
@@ -242,17 +279,22 @@ def _sweep_dust(batch: Batch, settings: Settings, solution: Solution, fits: np.n
 
 
 def only_noise(batch: Batch, solution: Solution) -> np.ndarray:
-    """Fits that explain no more than chance would, of data in which no point resembles the next."""
+    """Fits that explain no more than chance would, of data in which no point tells of the next."""
     n, size = solution.n_points, len(batch.free)
     y = batch.used_y()
     if len(batch.x) == 1:
         order = np.argsort(batch.x[0], axis=-1, kind="stable")
         y = y[:, order] if order.ndim == 1 else np.take_along_axis(y, order, 1)
     with np.errstate(all="ignore"):
-        jumps = np.diff(y) ** 2
-        roughness = np.nansum(jumps, 1) / (jumps == jumps).sum(1) / (2 * solution.tss / (n - 1))
-        chance = solution.tss - solution.rss < (4 * size + 12) * solution.rss / solution.dof
-        return chance & (n >= 16) & (roughness > 1 - 3 / np.sqrt(n))
+        flat = (n >= 16) & (
+            solution.tss - solution.rss < (4 * size + 12) * solution.rss / solution.dof
+        )
+        y = np.nan_to_num(y - np.nansum(y, 1, keepdims=True) / n[:, None])
+        for lag in 1, 2:  # a fast oscillation shows at one of the two
+            flat &= np.abs(
+                np.einsum("fn,fn->f", y[:, lag:], y[:, :-lag])
+            ) < solution.tss * np.minimum(3 / np.sqrt(n), 0.45)
+    return flat
 
 
 def _give_up(batch: Batch, solution: Solution, fits: np.ndarray) -> None:

@@ -1,9 +1,9 @@
 """Share blocks of work among threads and devices, with a progress bar and a prompt Ctrl-C."""
 
+import collections
 import contextlib
 import contextvars
 import os
-import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -70,38 +70,44 @@ def each_block(
         return [work(block, settings) for block in blocks]
     # Two threads for each accelerator: one transfers while the other computes.
     on_cpu = devices.is_cpu(settings.devices[0])
-    count = min(len(blocks), thread_count() if on_cpu else 2 * len(settings.devices))
+    count = min(
+        len(blocks),
+        max(thread_count(), len(settings.devices)) if on_cpu else 2 * len(settings.devices),
+    )
     cancelled = settings.cancelled or threading.Event()
-    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for index in range(max(count, len(settings.devices))):
-        idle.put(settings.devices[index % len(settings.devices)])
+    waiting, results = collections.deque(enumerate(blocks)), {}
+
+    def drain(worker: int, advance: Callable[[int], Any]) -> None:
+        own = settings._replace(
+            devices=(settings.devices[worker % len(settings.devices)],), cancelled=cancelled
+        )
+        with limit_threads(1 if count > 1 else thread_count()):
+            while not cancelled.is_set():
+                try:
+                    index, block = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = work(block, own)
+                advance(size_of(block))
 
     with _bar(sum(map(size_of, blocks)), unit, progress, len(blocks)) as advance:
-
-        def run(block: Selection) -> Result:
-            device = idle.get()
-            try:
-                with limit_threads(1):
-                    result = work(block, settings._replace(devices=(device,), cancelled=cancelled))
-            finally:
-                idle.put(device)
-            advance(size_of(block))
-            return result
-
         if count <= 1:
-            return [run(block) for block in blocks]
-        pool = ThreadPoolExecutor(count, "jaxfit")
-        try:
-            futures = [pool.submit(run, block) for block in blocks]
-            while (waiting := wait(futures, 0.2, FIRST_EXCEPTION)).not_done:
-                for future in waiting.done:
-                    future.result()
-            return [future.result() for future in futures]
-        except BaseException:
-            cancelled.set()
-            raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            drain(0, advance)
+        else:
+            pool = ThreadPoolExecutor(count, "jaxfit")
+            try:
+                running = {pool.submit(drain, worker, advance) for worker in range(count)}
+                while running:
+                    done, running = wait(running, 0.2, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+            except BaseException:
+                cancelled.set()
+                raise
+            finally:
+                pool.shutdown(wait=False)
+    settings.check_cancelled()
+    return [results[index] for index in range(len(blocks))]
 
 
 @contextlib.contextmanager

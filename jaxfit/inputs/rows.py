@@ -45,7 +45,12 @@ class Rows(Protocol):
 
 def rows_of(array: Any, layout: Layout) -> Rows:
     """`array` has y's shape, or 1 on some of its axes."""
-    if isinstance(array, jax.Array) and array.shape == layout.shape and layout.batch and array.dtype.kind != "c":
+    if (
+        isinstance(array, jax.Array)
+        and array.shape == layout.shape
+        and layout.batch
+        and array.dtype.kind != "c"
+    ):
         with jax.enable_x64(True):
             return DeviceRows(layout.points_last(array).reshape(-1, math.prod(layout.points)))
     if not isinstance(array, np.ndarray):
@@ -93,7 +98,9 @@ class StoredRows:
         index = tuple(
             slice(None) if a in layout.axes else next(remaining) for a in range(len(layout.shape))
         )
-        return layout.points_last(np.asarray(self.array[index])).reshape(-1, math.prod(layout.points))
+        return layout.points_last(np.asarray(self.array[index])).reshape(
+            -1, math.prod(layout.points)
+        )
 
 
 class _LongRow:

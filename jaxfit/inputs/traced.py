@@ -33,11 +33,15 @@ def as_floats(value: Any, name: str = "an argument") -> Any:
         value = np.array(np.ma.filled(np.ma.asarray(value, float), np.nan))
     array = jnp.asarray(value)
     if array.dtype.kind == "c":
-        raise TypeError("complex values are not taken inside jit, grad or vmap; stack their two parts")
+        raise TypeError(
+            "complex values are not taken inside jit, grad or vmap; stack their two parts"
+        )
     return array.astype(jnp.result_type(array, float) if array.dtype.kind == "f" else float)
 
 
-def parameter_array(model: Model, params: Any, argument: str, fixed: Mapping[str, Any] | None = None) -> Any:
+def parameter_array(
+    model: Model, params: Any, argument: str, fixed: Mapping[str, Any] | None = None
+) -> Any:
     """`(..., n_params)` from a dict or such an array, with `fixed` values put in."""
     xp = jnp if is_tracing() else np
     model.check_names(fixed or {}, "fixed")
@@ -54,8 +58,12 @@ def parameter_array(model: Model, params: Any, argument: str, fixed: Mapping[str
         named = {name: array[..., i] for i, name in enumerate(model.names)}
     named |= fixed or {}
     if missing := [name for name in model.names if name not in named]:
-        raise ValueError(f"{argument} has no value for {', '.join(missing)}; give every parameter one")
-    return xp.stack(xp.broadcast_arrays(*(as_floats(named[name], name) for name in model.names)), -1)
+        raise ValueError(
+            f"{argument} has no value for {', '.join(missing)}; give every parameter one"
+        )
+    return xp.stack(
+        xp.broadcast_arrays(*(as_floats(named[name], name) for name in model.names)), -1
+    )
 
 
 def joint_batch(data: tuple[int, ...], params: tuple[int, ...]) -> tuple[int, ...]:
@@ -69,7 +77,13 @@ def joint_batch(data: tuple[int, ...], params: tuple[int, ...]) -> tuple[int, ..
 
 
 def map_fits(
-    function: Callable[[OneFit, Array], Any], x: Any, y: Any, sigma: Any, where: Any, axis: Any, columns: Array
+    function: Callable[[OneFit, Array], Any],
+    x: Any,
+    y: Any,
+    sigma: Any,
+    where: Any,
+    axis: Any,
+    columns: Array,
 ) -> Any:
     """`function(data, columns)` for each fit of the batch of y and of `columns`, `(..., k, P)`."""
     y = as_floats(y)
@@ -82,7 +96,9 @@ def map_fits(
     def by_fit(array: Any, name: str = "x") -> Array:
         if array.shape not in ((), layout.points):
             if not spans_y(array.shape, layout):
-                raise ValueError(f"{name} has shape {array.shape}; give one value, {layout.points}, or y's {y.shape}")
+                raise ValueError(
+                    f"{name} has shape {array.shape}; give one value, {layout.points}, or y's {y.shape}"
+                )
             array = layout.points_last(array)
         return jnp.broadcast_to(array, batch + layout.points)
 
@@ -93,11 +109,19 @@ def map_fits(
         for index, each in enumerate(arrays):
             if each.shape == y.shape:
                 known = each == each
-                used, arrays[index] = used & known, jnp.where(known, each, each.ravel()[known.argmax()])
+                used, arrays[index] = (
+                    used & known,
+                    jnp.where(known, each, each.ravel()[known.argmax()]),
+                )
         sigma = jnp.where(used, sigma, 1)
         weight = jnp.where(used, jnp.where(sigma > 0, 1 / sigma, np.nan), 0)
         predictors = Predictors(tuple(arrays), own, is_tuple)  # type: ignore[arg-type]
-        return function(OneFit(predictors, jnp.where(used, y, 0).ravel(), weight.ravel(), used.ravel(), y.shape), columns)
+        return function(
+            OneFit(
+                predictors, jnp.where(used, y, 0).ravel(), weight.ravel(), used.ravel(), y.shape
+            ),
+            columns,
+        )
 
     mapped = one
     for _ in batch:

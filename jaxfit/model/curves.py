@@ -98,7 +98,9 @@ def _value_and_jacobian(
     if _has_forward_mode(program, tuple(slots)):
         output = output_given(program, values, slots)
         push = functools.partial(jax.jvp, lambda p: output(*p), (start,))
-        value, jacobian = jax.vmap(lambda t: push((t,)), out_axes=(None, 0))(jnp.eye(len(slots), dtype=start.dtype))
+        value, jacobian = jax.vmap(lambda t: push((t,)), out_axes=(None, 0))(
+            jnp.eye(len(slots), dtype=start.dtype)
+        )
         return [value, *jacobian]
 
     def plain(point: Array) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxfit.model.curves import WholeCurve
 from jaxfit.model.derivatives import finite_or_zero
-from jaxfit.model.numpy_calls import numpy_on_tracers
+from jaxfit.model.numpy_calls import numpy_on_tracers, with_stand_ins
 from jaxfit.model.program import flatten
 from jaxfit.model.trace import Predictors, checked_output, failing_line
 
@@ -32,7 +32,9 @@ def inline_curve(
     """The curve, and the arrays that it reads: x and all that it captures, traced or not."""
 
     def call(arrays: Any, values: Any) -> Array:
-        return checked_output(jnp.asarray(function(x.pack(arrays), *values)), x, shape, params.dtype)
+        return checked_output(
+            jnp.asarray(with_stand_ins(function)(x.pack(arrays), *values)), x, shape, params.dtype
+        )
 
     try:
         with numpy_on_tracers():
@@ -45,8 +47,15 @@ def inline_curve(
         ) from error
     arrays = [*map(jnp.asarray, closed.consts), *x.arrays]
     count = len(closed.consts)
-    opened = jax.make_jaxpr(lambda *a: jax.core.eval_jaxpr(closed.jaxpr, a[:count], *a[count:]))(*arrays, *params)
-    curve = WholeCurve((False,) * len(arrays), float(jnp.finfo(params.dtype).eps), int(np.prod(shape)), flatten(opened))
+    opened = jax.make_jaxpr(lambda *a: jax.core.eval_jaxpr(closed.jaxpr, a[:count], *a[count:]))(
+        *arrays, *params
+    )
+    curve = WholeCurve(
+        (False,) * len(arrays),
+        float(jnp.finfo(params.dtype).eps),
+        int(np.prod(shape)),
+        flatten(opened),
+    )
     return curve, arrays
 
 
@@ -61,12 +70,17 @@ def _values_jvp(curve: WholeCurve, primals: Any, tangents: Any) -> tuple[Array, 
     (arrays, params), (moves, move) = primals, tangents
     free = () if isinstance(move, SymbolicZero) else range(len(params))
     value, *columns = curve.at(NO_NUMBERS, list(params), free)(arrays)
-    change = sum((finite_or_zero(column) * move[j] for j, column in enumerate(columns)), jnp.zeros_like(value))
+    change = sum(
+        (finite_or_zero(column) * move[j] for j, column in enumerate(columns)),
+        jnp.zeros_like(value),
+    )
     moving = {i: each for i, each in enumerate(moves) if not isinstance(each, SymbolicZero)}
     if moving:
 
         def through_arrays(changed: dict[int, Array]) -> Array:
-            return curve.at(NO_NUMBERS, list(params), ())([changed.get(i, a) for i, a in enumerate(arrays)])[0]
+            return curve.at(NO_NUMBERS, list(params), ())(
+                [changed.get(i, a) for i, a in enumerate(arrays)]
+            )[0]
 
         change += jax.jvp(through_arrays, ({i: arrays[i] for i in moving},), (moving,))[1]
     return value, change

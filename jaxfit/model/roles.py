@@ -14,7 +14,7 @@ from jaxfit.model.program import Program
 class Role(NamedTuple):
     """`factor * parameter**power` is a position on a predictor, or one over a length along it."""
 
-    kind: str  # "position", "rate", or "frequency" for a rate inside a sine
+    kind: str  # "position", "rate", "frequency" for a rate inside a sine, or "angle"
     predictor: int
     factor: float
     power: float
@@ -84,6 +84,16 @@ def read_roles(
                     roles[result.parameter] = Role(
                         kind, result.predictor, factor, result.power / result.extent
                     )
+    for slot in in_sine:
+        term = terms.get(slot)
+        if (
+            term
+            and term.parameter is not None
+            and term.predictor is None
+            and term.power == 1
+            and term.factor
+        ):
+            roles.setdefault(term.parameter, Role("angle", 0, term.factor, 1))
     return roles
 
 

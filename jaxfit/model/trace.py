@@ -17,7 +17,7 @@ from jaxfit.model.curves import Curve, PointwiseCurve, WholeCurve
 from jaxfit.model.derivatives import with_columns
 from jaxfit.model.fingerprint import fingerprint, with_fresh_arrays
 from jaxfit.model.host import HostCall, HostCurve
-from jaxfit.model.numpy_calls import numpy_on_tracers
+from jaxfit.model.numpy_calls import numpy_on_tracers, with_stand_ins
 from jaxfit.model.program import CUSTOM_CALLS, Program, flatten
 from jaxfit.status import SlowModelWarning
 
@@ -104,7 +104,9 @@ def _trace(
     def program_of(function: Callable[..., Any]) -> Program:
         def call(*inputs: Any) -> Any:  # a new function each time, so JAX cannot answer from memory
             arrays = [np.array(a, float) for a in x.arrays] if capture_x else inputs[: len(given)]
-            return checked_output(jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape)
+            return checked_output(
+                jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape
+            )
 
         shapes = [a.shape for a in given] + [()] * count
         with jax.enable_x64(True), numpy_on_tracers(), np.errstate(all="ignore"):
@@ -112,7 +114,15 @@ def _trace(
                 jax.make_jaxpr(call)(*(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))
             )
 
-    program = program_of(function)
+    try:
+        program = program_of(function)
+    except jax.errors.JAXTypeError as error:
+        try:
+            program = program_of(function := with_stand_ins(function))
+        except OutputError:
+            raise
+        except Exception:
+            raise error from None  # the first one names the model's own line
     if any(kind.shape and kind.dtype in (np.float32, np.complex64) for kind in program.types):
         program = program_of(with_fresh_arrays(function))
     constants, shape = program.constants, program.types[program.outputs[0]].shape

@@ -260,7 +260,11 @@ class Fit:
         """
         solution, parameters = self._solution, self._outcome.problem.parameters
         with jax.enable_x64(True):
-            table = solution.on_device if isinstance(solution, DeviceSolution) else jax.numpy.asarray(solution.table)
+            table = (
+                solution.on_device
+                if isinstance(solution, DeviceSolution)
+                else jax.numpy.asarray(solution.table)
+            )
             view = Solution(table, solution.n_params, solution.n_free)
             names = [parameters.names[index] for index in parameters.free]
             params = [view.params[index].reshape(self.shape) for index in parameters.free]

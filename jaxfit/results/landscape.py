@@ -43,16 +43,22 @@ class Landscape:
     _sets: np.ndarray  # which of the problem's data sets these are
 
     @classmethod
-    def from_table(cls, problem: Problem, settings: Settings, axes: Axes, table: Table, counts: np.ndarray) -> "Landscape":
+    def from_table(
+        cls, problem: Problem, settings: Settings, axes: Axes, table: Table, counts: np.ndarray
+    ) -> "Landscape":
         batch, names = problem.data.layout.batch, problem.parameters.names
         order = [*range(len(batch)), *(len(batch) + table.order.index(index) for index in axes)]
 
         def on_grid(values: np.ndarray) -> np.ndarray:
             values.reshape(len(counts), -1)[counts == 0] = np.nan
-            shaped = values.reshape(*batch, *(len(axes[index]) for index in table.order)).transpose(order)
+            shaped = values.reshape(*batch, *(len(axes[index]) for index in table.order)).transpose(
+                order
+            )
             return shaped.astype(np.float32) if settings.single_precision else shaped
 
-        refitted = zip(problem.parameters.free, () if table.refitted is None else table.refitted, strict=True)
+        refitted = zip(
+            problem.parameters.free, () if table.refitted is None else table.refitted, strict=True
+        )
         return cls(
             {names[index]: values for index, values in axes.items()},
             on_grid(table.values),
@@ -110,8 +116,12 @@ class Landscape:
         from scipy import ndimage
 
         if self.shape:
-            raise ValueError(f"minima() is for one data set, and this batch has shape {self.shape}; index it first")
-        low = (self.rss == ndimage.minimum_filter(self.rss, 3, mode="nearest")) & np.isfinite(self.rss)
+            raise ValueError(
+                f"minima() is for one data set, and this batch has shape {self.shape}; index it first"
+            )
+        low = (self.rss == ndimage.minimum_filter(self.rss, 3, mode="nearest")) & np.isfinite(
+            self.rss
+        )
         plateaus = ndimage.label(low, np.ones((3,) * low.ndim))[0][low]
         places = np.argwhere(low)[np.unique(plateaus, return_index=True)[1]]
         places = places[np.argsort(self.rss[tuple(places.T)], kind="stable")[:_MAX_MINIMA]]
@@ -129,7 +139,12 @@ class Landscape:
         for name, values in self.axes.items():
             batch.bounds[:, names.index(name)] = [[values.min()], [values.max()]]  # type: ignore[index]
         ends = pipeline.minimize(batch, self._settings._replace(n_fits=1, single_precision=False))
-        cells = np.array([np.interp(ends.params[names.index(n)], np.sort(v), np.arange(len(v))) for n, v in self.axes.items()])
+        cells = np.array(
+            [
+                np.interp(ends.params[names.index(n)], np.sort(v), np.arange(len(v)))
+                for n, v in self.axes.items()
+            ]
+        )
         kept: list[int] = []
         for i in range(count):
             same = (np.abs(cells[:, kept] - cells[:, i, None]) < 1).all(0)
@@ -152,7 +167,9 @@ class Landscape:
             return lowest + special.chdtri(count, 1 - level)
         dof = self.n_points - len(self.axes) - len(self.params)
         safe = np.maximum(dof, 1)
-        return np.where(dof > 0, lowest * (1 + count / safe * special.fdtri(count, safe, level)), np.inf)[()]
+        return np.where(
+            dof > 0, lowest * (1 + count / safe * special.fdtri(count, safe, level)), np.inf
+        )[()]
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Draw a curve, a contour map or pairwise views, by the number of axes. Returns the axes."""
@@ -162,22 +179,31 @@ class Landscape:
 
     def _variables(self) -> dict[str, np.ndarray]:
         taken = {*self.axes, *self.params}
-        return {("fit_" + name if name in taken else name): getattr(self, name) for name in ("rss", "rmse")} | self.params
+        return {
+            ("fit_" + name if name in taken else name): getattr(self, name)
+            for name in ("rss", "rmse")
+        } | self.params
 
     def to_xarray(self) -> "xr.Dataset":
         """`rss`, `rmse` and the refitted parameters, with the grid as coordinates."""
         try:
             import xarray as xr
         except ImportError:
-            raise ImportError("to_xarray() needs xarray; install jaxfit with its xarray extra") from None
+            raise ImportError(
+                "to_xarray() needs xarray; install jaxfit with its xarray extra"
+            ) from None
         dims = [*(f"dim_{axis}" for axis in range(len(self.shape))), *self.axes]
-        return xr.Dataset({name: (dims, values) for name, values in self._variables().items()}, self.axes)
+        return xr.Dataset(
+            {name: (dims, values) for name, values in self._variables().items()}, self.axes
+        )
 
     def to_dataframe(self) -> "pd.DataFrame":
         """One row for each grid point of each data set."""
         import pandas as pd
 
-        levels = {f"dim_{axis}": np.arange(size) for axis, size in enumerate(self.shape)} | self.axes
+        levels = {
+            f"dim_{axis}": np.arange(size) for axis, size in enumerate(self.shape)
+        } | self.axes
         grids = np.meshgrid(*levels.values(), indexing="ij", copy=False)
         columns = dict(zip(levels, grids, strict=True)) | self._variables()
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
@@ -186,9 +212,13 @@ class Landscape:
         if not self.shape:
             raise TypeError("indexing picks data sets of a batch; for a grid point, index .rss")
         sets = np.asarray(self._sets[key])
-        index = tuple(np.broadcast_to(grid, self.shape)[key] for grid in np.indices(self.shape, sparse=True))
+        index = tuple(
+            np.broadcast_to(grid, self.shape)[key] for grid in np.indices(self.shape, sparse=True)
+        )
         params = {name: values[index] for name, values in self.params.items()}
-        return dataclasses.replace(self, rss=self.rss[index], params=params, n_points=self.n_points[index], _sets=sets)
+        return dataclasses.replace(
+            self, rss=self.rss[index], params=params, n_points=self.n_points[index], _sets=sets
+        )
 
     def __repr__(self) -> str:
         grid = " x ".join(f"{name} ({len(values)})" for name, values in self.axes.items())

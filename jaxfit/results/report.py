@@ -144,7 +144,7 @@ def _precise(value: float, error: float) -> str:
         if value and 0 < error < np.inf and np.isfinite(value)
         else 0
     )
-    return f"{value:.{int(np.clip(needed, 7, 15))}g}"
+    return f"{value:#.{int(np.clip(needed, 7, 15))}g}".rstrip(".")
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -34,7 +34,9 @@ def sums_of_squares(
         part = row(y, block)
         residual = part - columns([row(array, block) for array in arrays])[0]
         residual = residual if weight is None else residual * row(weight, block)
-        squares = jnp.broadcast_to(jnp.where(part == part, residual * residual, 0), (len(part), *shape))
+        squares = jnp.broadcast_to(
+            jnp.where(part == part, residual * residual, 0), (len(part), *shape)
+        )
         return sums + (total(squares) if len(part) <= 4 else squares.sum(0))
 
     sums = lax.fori_loop(np.int32(0), blocks, add, jnp.zeros(shape))

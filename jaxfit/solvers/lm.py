@@ -48,6 +48,7 @@ class State(NamedTuple):
     trial: Array  # the point to evaluate next
     predicted: Array  # the fall in cost that `local` expects at `trial`
     gain: Array  # the fall that it expects from an undamped step
+    least_gain: Array  # since the cost last fell
     damping: Array
     growth: Array  # what the next rejection multiplies the damping by
     scale: Array  # D^2
@@ -71,6 +72,7 @@ def start(params: Any, n_sums: int, damping: Any, done: Any) -> State:
         trial=params,
         predicted=zero,
         gain=zero + np.inf,
+        least_gain=zero + np.inf,
         damping=zero + damping,
         growth=zero + 2,
         scale=zeros(size),
@@ -150,7 +152,7 @@ def propose(
     gradient = factoring.gradient(matrix)
     free = restrict(free_to_move(params, gradient, goal), params, moving)
     noise = rounding(params, factoring.squares(matrix), goal)
-    idle = state.idle
+    idle, least_gain = state.idle, state.least_gain
 
     if factoring.stable:
         gain = total(factoring.factor(matrix, None, free)[:, -1] ** 2)
@@ -158,7 +160,8 @@ def propose(
         damping = jnp.where(
             (idle > 0) & (gain > state.gain), jnp.maximum(6 * damping, 1e-30), damping
         )
-        idle = jnp.where(gain < 0.9 * state.gain, 0, idle)
+        progress = (idle == 0) | (gain < 0.9 * least_gain)
+        idle, least_gain = jnp.where(progress, 0, idle), jnp.where(progress, gain, least_gain)
     ridge = damping * state.scale
     upper = factoring.factor(matrix, ridge, free)
     step = back_substitute(upper, upper[:, -1])
@@ -179,7 +182,13 @@ def propose(
     polished = (gain <= negligible(cost, 4 * noise, goal, goal.tol)) & (idle >= 1)
     done = state.done | arrived | polished | (idle >= 40) | (damping > 1e30)
     return state._replace(
-        trial=trial, predicted=predicted, gain=gain, damping=damping, idle=idle, done=done
+        trial=trial,
+        predicted=predicted,
+        gain=gain,
+        least_gain=least_gain,
+        damping=damping,
+        idle=idle,
+        done=done,
     )
 
 

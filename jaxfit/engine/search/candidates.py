@@ -34,11 +34,21 @@ class Candidates:
                 values = self._unhinted(count)
             else:
                 # A frequency stays below the Nyquist limit, above which it has only aliases.
-                hinted = count if role.kind == "frequency" else round(count * _TRUST)
+                hinted = count if role.kind in ("frequency", "angle") else round(count * _TRUST)
                 parts = [self._hinted(role, hinted), self._unhinted(count - hinted)]
                 values = np.concatenate(parts, axis=1)
             values = values[:, self.random.permutation(count)]
             return self._within_bounds(index, np.where(np.isfinite(values), values, 1.0))
+
+    def aliased(self, params: np.ndarray) -> np.ndarray:
+        """Which of `params`, `(P, fits, points)`, hold a frequency above the Nyquist limit."""
+        above = np.zeros(params.shape[1:], bool)
+        for index, role in self.roles.items():
+            if role.kind == "frequency":
+                with np.errstate(all="ignore"):
+                    rate = role.factor * np.abs(params[index]) ** role.power
+                above |= rate * self.axes[role.predictor].typical_spacing > np.pi
+        return above
 
     def _between(self, low: np.ndarray | float, high: np.ndarray | float, count: int) -> np.ndarray:
         return low + (high - low) * self.random.random(count)
@@ -73,6 +83,8 @@ class Candidates:
 
     def _hinted(self, role: Role, count: int) -> np.ndarray:
         axis = self.axes[role.predictor]
+        if role.kind == "angle":
+            return np.tile(self._between(-np.pi, np.pi, count) / role.factor, (len(self.batch), 1))
         if role.kind == "position":
             return self._positions(axis, count) / role.factor
         if role.kind == "rate":

@@ -88,7 +88,7 @@ def _evolve(batch: Batch, settings: Settings, effort: Effort, known: np.ndarray 
         found = _tried(group, settings, _most_promising(scored, effort.descents), batch.free, 40)
 
         before = leaders.cost[active, 0]
-        leaders = _merged(leaders, found, active, effort.descents, batch.n_points)
+        leaders = _merged(leaders, found, active, effort.descents, source)
         gained = leaders.cost[active, 0] < before * (1 - 0.5 / batch.n_points)
         calm[active] = np.where(gained, 0, calm[active] + 1)
         active = active[calm[active] < effort.patience * -(-len(unknown) // 2)]
@@ -142,9 +142,10 @@ def _most_promising(scored: Leaders, count: int) -> np.ndarray:
 
 
 def _merged(
-    leaders: Leaders, found: Leaders, active: np.ndarray, count: int, n_points: int
+    leaders: Leaders, found: Leaders, active: np.ndarray, count: int, source: Candidates
 ) -> Leaders:
-    """The best `count` distinct points. Of mirror images, the one with fewer minus signs leads."""
+    """The best `count` distinct points. Of equal ones, the one with no alias and fewer minus signs leads."""
+    n_points = source.batch.n_points
     params = np.repeat(leaders.params[:, :, :1], found.cost.shape[1], axis=2)
     cost = np.full(params.shape[1:], np.inf)
     params[:, active], cost[active] = found
@@ -153,7 +154,7 @@ def _merged(
         np.concatenate([leaders.cost, cost], 1),
     )
     for _ in range(2):
-        handicap = 1 + 1e-3 / n_points * (params < 0).sum(0)
+        handicap = 1 + 1e-3 / n_points * ((params < 0).sum(0) + 100 * source.aliased(params))
         order = np.argsort(cost * handicap, axis=1, kind="stable")
         params, cost = (
             np.take_along_axis(params, order[None], 2),
