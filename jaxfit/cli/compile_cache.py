@@ -10,7 +10,7 @@ from jaxfit.cli.terminal import tell
 
 
 def enable() -> None:
-    if jax.config.jax_compilation_cache_dir:  # the user has set up a cache of their own
+    if jax.config.values["jax_compilation_cache_dir"]:  # the user has a cache of their own
         return
     try:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

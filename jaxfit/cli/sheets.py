@@ -187,7 +187,7 @@ def _named(grid: pd.DataFrame, has_header: bool) -> pd.DataFrame:
     if (beyond := filled.iloc[:, width:].any(axis=1)).any():
         raise ValueError(
             f"row {beyond.idxmax()} has more cells than the first row's {width} "
-            f"({', '.join(top[:width])}); name each column, and quote cells with a separator in them"
+            f"({', '.join(top[:width])}); name each column, and quote cells with separators"
         )
     names = [(has_header and cell) or str(i + 1) for i, cell in enumerate(top[:width])]
     return grid.loc[filled.any(axis=1)].iloc[:, :width].set_axis(names, axis=1)
