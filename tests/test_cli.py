@@ -116,7 +116,7 @@ def test_dropped_rows_are_counted(run):
     ("text", "message"),
     [
         ("x,z\n1,2\n", "no column 'y'; the file has x, z"),
-        ("t\nx,y\n\n1,2\n2,about 3\n", "row 5, column y: 'about 3' is not a number"),
+        ("t\nx,y\n\n1,2\n2,about 3\n", "row 5, column y: 'about 3' is not a finite number"),
         ("x;y\n1,250;2\n2,500;3\n", "--decimal"),
         ("x;y\n1.250;2\n2.500;3\n", "--decimal"),
         ("x,y\n1,5,2\n2,5,3\n", "row 2 has more cells"),
