@@ -140,7 +140,7 @@ def test_a_rate_constant_of_an_ode():
 
 def test_a_model_that_cannot_be_traced_is_fitted_on_the_host(compilations):
     def model(x, a, k, c):
-        return np.array([a * math.exp(-k * each) + c for each in x])
+        return np.array([a * math.exp(-float(k) * each) + c for each in x])
 
     y, p0, _ = decays(2)
     with pytest.warns(jf.SlowModelWarning, match="math.exp") as caught:

@@ -72,6 +72,7 @@ class Elementary:
         exponent = y * self.log(self.abs(x))
         size = jnp.exp(jnp.where((y == 0) | (self.abs(x) == 1), 0, exponent))
         sign = jnp.where(jnp.floor(y) != y, np.nan, jnp.where(2 * jnp.floor(y / 2) == y, 1, -1))
+        sign = jnp.where((x == -np.inf) & (sign != sign), 1, sign)
         return jnp.where(x < 0, sign.astype(x.dtype) * size, size)
 
     def sin(self, x: Array, **_: Any) -> Array:

@@ -271,12 +271,17 @@ def _read_signature(
     """The function with positional parameters, their names, and their default values."""
     if hasattr(function, "lower") and hasattr(function, "__wrapped__"):
         function = function.__wrapped__  # jax.jit would answer from its own, maybe stale, trace
-    settled = function.keywords if isinstance(function, functools.partial) else None
+    # `partial` makes every argument after a settled one keyword-only, so ask the function beneath.
+    signature, options = inspect.signature(function), set()
+    declared = signature
+    if isinstance(function, functools.partial):
+        declared, options = inspect.signature(function.func), set(function.keywords)
+    options |= {name for name, each in declared.parameters.items() if each.kind is each.KEYWORD_ONLY}
     names: list[str] = []
     keywords: list[str] = []
     defaults: dict[str, float] = {}
     skipped = False
-    for each in list(inspect.signature(function).parameters.values())[1:]:
+    for each in list(signature.parameters.values())[1:]:
         if each.kind is each.VAR_POSITIONAL:
             if given is None:
                 error = _UncountedError(
@@ -288,9 +293,7 @@ def _read_signature(
             return function, tuple(given), defaults
         has_default = each.default is not each.empty
         numeric = isinstance(each.default, numbers.Real) and not isinstance(each.default, bool)
-        # `partial` makes every argument after a settled one keyword-only.
-        option = each.name in settled if settled else each.kind is each.KEYWORD_ONLY
-        if each.kind is each.VAR_KEYWORD or (has_default and (option or not numeric)):
+        if each.kind is each.VAR_KEYWORD or (has_default and (each.name in options or not numeric)):
             skipped = True
             continue
         names.append(each.name)
