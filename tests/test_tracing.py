@@ -161,9 +161,9 @@ def test_a_bug_in_a_model_keeps_its_own_error():
 def test_the_vectorised_functions_are_right_for_every_argument(dtype):
     random = np.random.default_rng(0)
     special = [0, 1, -1, 2, -2, 0.5, -3, np.inf, -np.inf, np.nan]
-    x = np.concatenate([special, random.normal(0, 3, 3000), random.choice([-1, 1], 3000) * 10 ** random.uniform(-30, 30, 3000)]).astype(dtype)
+    x = np.concatenate([special, random.normal(0, 3, 3000), np.linspace(-800, 800, 3001), random.choice([-1, 1], 3000) * 10 ** random.uniform(-30, 30, 3000)]).astype(dtype)
     eps, exact = np.finfo(dtype).eps, x.astype(np.float64)
-    theirs = {"sin": np.sin, "cos": np.cos, "atan": np.arctan, "log": np.log}
+    theirs = {"exp": lambda x: np.exp(x).astype(dtype), "sin": np.sin, "cos": np.cos, "atan": np.arctan, "log": np.log}
     if dtype == np.float64:
         theirs |= {"erf": scipy.special.erf, "erfc": scipy.special.erfc, "log1p": np.log1p}
     with jax.enable_x64(True), np.errstate(all="ignore"):
@@ -172,7 +172,7 @@ def test_the_vectorised_functions_are_right_for_every_argument(dtype):
             expected = function(exact)
             # As good as the exact function of an argument that is off by a rounding or two.
             slack = np.abs(exact) if name in ("sin", "cos") else np.abs(expected) * np.minimum(exact**2, 800) * (name == "erfc")
-            close = np.abs(found - expected) <= eps * (16 * np.abs(expected) + 2 * slack) + 1e-300
+            close = np.abs(found - expected) <= eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny
             assert np.all(close | (found == expected) | (np.isnan(found) & np.isnan(expected))), name
         base, power = np.meshgrid(x[:60], x[:60])
         found = jax.jit(lambda x, y, one: Elementary(one).pow(x, y))(base, power, dtype(1))

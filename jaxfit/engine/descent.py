@@ -114,8 +114,9 @@ def _one_fit(
     )
 
     def cost_and_gradient(params: Array) -> tuple[Array, Array]:
-        value, *columns = residuals.by_block(params)(0)
-        (*jacobian, residual), costs = residuals.rows(0, value, columns)
+        block = residuals.block(0)
+        value, *columns = residuals.by_block(params)(block)
+        (*jacobian, residual), costs = residuals.rows(block, value, columns)
         return (costs[0] if costs else residual**2).sum(), -2 * jnp.stack(jacobian) @ residual
 
     return descend(

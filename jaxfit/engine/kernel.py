@@ -249,7 +249,7 @@ def _fit_tile(
         residuals = _residuals(spec, control, numbers, tile.points[precision], settings, last)
         start = params.astype(precision)
         start = start if goal.bounds is None else jnp.clip(start, *goal.bounds)
-        state = lm.start(start, 3 * last, jnp.asarray(damping, precision), skip)
+        state = lm.start(start, factoring, 3 * last, jnp.asarray(damping, precision), skip)
         limit = jnp.minimum(
             control.steps if last else control.rough_steps, control.budget - steps.max()
         )
@@ -286,7 +286,7 @@ def _fit_tile(
         verdict = judge(state, goal, factoring, tol, spec.moving)
     else:  # only the sums are wanted
         status = jnp.where(jnp.isfinite(cost), Status.CONVERGED, Status.NOT_FINITE)
-        verdict = Verdict(status, zero, zero, zero, zero, matrix)
+        verdict = Verdict(status, zero, zero, zero, zero, factoring.unpacked(matrix))
     status = jnp.where(tile.fault != 0, tile.fault, verdict.status)
     spoiled = status >= Status.NOT_FINITE
     found = dict(zip(free, state.params, strict=True))

@@ -27,7 +27,7 @@ def minimize(
     while state is None or not (state.done or state.steps >= max_steps):
         local = linearize(start if state is None else state.trial)
         local = jax.tree.map(lambda each: np.asarray(each, float), local)
-        state = state or lm.start(start, len(local.sums), damping, np.False_)
+        state = state or lm.start(start, FACTORING, len(local.sums), damping, np.False_)
         result = call((key, len(local.sums)), _step, host_device(), False, state, local, goal)
         state, verdict = jax.tree.map(np.asarray, result)
     return state, verdict

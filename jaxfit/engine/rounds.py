@@ -49,7 +49,8 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
 
 
 def uses_tiles(batch: Batch, settings: Settings) -> bool:
-    return settings.n_fits > 1 and batch.curve.traced and batch.n_points <= plans.MAX_LANE_WIDTH
+    small = batch.n_points <= plans.MAX_LANE_WIDTH and len(batch.free) <= plans.MAX_LANE_PARAMS
+    return settings.n_fits > 1 and batch.curve.traced and small
 
 
 def solve_in_tiles(

@@ -7,12 +7,15 @@ result. They serve the fast tiles only; single and hard fits use XLA's own funct
 import functools
 import math
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
+
+_LOG_2 = Decimal(2).ln()
 
 
 class Elementary:
@@ -28,7 +31,7 @@ class Elementary:
         self._results: dict[tuple[str, int], tuple[Array, Array]] = {}
 
     def find(self, name: str) -> Callable[..., Array] | None:
-        single = ("div", "integer_pow", "pow", "sin", "cos", "tan", "atan", "abs", "log")
+        single = ("exp", "div", "integer_pow", "pow", "sin", "cos", "tan", "atan", "abs", "log")
         double = ("log1p", "erf", "erfc")
         return getattr(self, name) if name in single or (self.double and name in double) else None
 
@@ -48,6 +51,24 @@ class Elementary:
 
     def abs(self, x: Array, **_: Any) -> Array:
         return self._once("abs", jnp.abs, x)
+
+    def exp(self, x: Array, **_: Any) -> Array:
+        # e^x = 2^k e^r with |r| <= log(2) / 2, and e^r = (E + O) / (E - O) for the even and odd
+        # parts of a Pade approximant.
+        integer, bits, bias = (np.int64, 52, 1023) if self.double else (np.int32, 23, 127)
+        low, high = (x.dtype.type(k * math.log(2)) for k in (1 - bias, bias + 2))
+        x = lax.clamp(low, x, high)
+        # Adding 1.5 * 2^bits rounds, and leaves the exponent field of 2^(k - 1) in the low bits.
+        # At the ends of the range that field means zero and infinity.
+        shift = self.one * (1.5 * 2**bits + bias - 1)
+        shifted = x * (1 / math.log(2)) + shift
+        power = lax.bitcast_convert_type(lax.bitcast_convert_type(shifted, integer) << bits, x.dtype)
+        k, head = shifted - shift, math.floor(math.log(2) * 2 ** (bits - 11)) / 2 ** (bits - 11)
+        r = (x - k * head) - k * float(_LOG_2 - Decimal(head))
+        order = 6 if self.double else 3
+        terms = [math.comb(order, i) / math.perm(2 * order, i) for i in range(order + 1)]
+        even, odd = _horner(terms[::2], r * r), r * _horner(terms[1::2], r * r)
+        return (even + odd) * power / ((even - odd) * 0.5)
 
     def log(self, x: Array, **_: Any) -> Array:
         return self._once("log", self._log if self.double else jnp.log, x)
@@ -70,7 +91,7 @@ class Elementary:
     def pow(self, x: Array, y: Array, **_: Any) -> Array:
         y = y.astype(x.dtype)
         exponent = y * self.log(self.abs(x))
-        size = jnp.exp(jnp.where((y == 0) | (self.abs(x) == 1), 0, exponent))
+        size = self.exp(jnp.where((y == 0) | (self.abs(x) == 1), 0, exponent))
         sign = jnp.where(jnp.floor(y) != y, np.nan, jnp.where(2 * jnp.floor(y / 2) == y, 1, -1))
         sign = jnp.where((x == -np.inf) & (sign != sign), 1, sign)
         return jnp.where(x < 0, sign.astype(x.dtype) * size, size)
@@ -110,12 +131,16 @@ class Elementary:
         terms = [
             (-1) ** i * 2 / (math.pi**0.5 * math.factorial(i) * (2 * i + 1)) for i in range(10)
         ]
-        far = jnp.sign(x) * (1 - _erfc_of_positive(jnp.abs(x)))
+        far = jnp.sign(x) * (1 - self._erfc_of_positive(jnp.abs(x)))
         return jnp.where(jnp.abs(x) < 0.3, x * _horner(terms, x * x), far) / self.one
 
     def erfc(self, x: Array, **_: Any) -> Array:
-        tail = _erfc_of_positive(jnp.abs(x))
+        tail = self._erfc_of_positive(jnp.abs(x))
         return jnp.where(x < 0, 2 - tail, tail) / self.one
+
+    def _erfc_of_positive(self, a: Array) -> Array:
+        t = 4 / (4 + a)
+        return self.exp(-a * a) * t * _horner(_erfc_terms(), 2 * t - 1)
 
 
 def _horner(terms: Sequence[float], x: Array) -> Array:
@@ -125,17 +150,13 @@ def _horner(terms: Sequence[float], x: Array) -> Array:
     return total
 
 
-def _erfc_of_positive(a: Array) -> Array:
-    t = 4 / (4 + a)
-    return jnp.exp(-a * a) * t * _horner(_erfc_terms(), 2 * t - 1)
-
-
 @functools.cache
 def _erfc_terms() -> list[float]:
     """erfcx(a) / t in powers of 2t - 1, where t = 4 / (4 + a)."""
     from scipy.special import erfcx
 
-    fitted = Chebyshev.interpolate(lambda u: erfcx(8 / (u + 1) - 4) * 2 / (u + 1), 22)
+    u = chebyshev.chebpts1(400)
+    fitted = Chebyshev.fit(u, erfcx(8 / (u + 1) - 4) * 2 / (u + 1), 22, [-1, 1])
     return fitted.convert(kind=Polynomial).coef.tolist()
 
 

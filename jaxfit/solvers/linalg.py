@@ -9,6 +9,7 @@ from which the Gauss-Newton step is R^-1 z, and the fall in cost that it predict
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -49,20 +50,27 @@ def _loop(count: int, body: Callable[[Array, Any], Any], state: Any) -> Any:
 
 
 def cholesky(gram: Array, ridge: Array, floor: Array) -> Array:
-    """The first p rows of the triangle of `gram` = A'A, `(p + 1, p + 1, *lanes)`.
+    """The first p rows of the triangle of A'A. `gram` holds its upper half, row by row.
 
     `ridge` is added to the diagonal. A column whose squared distance from the earlier ones is not
     above its `floor` is dropped: its row is zero.
     """
 
-    def step(k: Array, upper: Array) -> Array:
-        rest = row(gram, k) - total(row(above, k) * above for above in upper)
-        pivot = row(rest, k) + row(ridge, k)
-        scale = jnp.where(pivot > row(floor, k), 1 / jnp.sqrt(pivot), 0)
-        at = _positions(rest)
-        return with_row(upper, k, jnp.where(at > k, rest, jnp.where(at == k, pivot, 0)) * scale)
+    size = len(ridge) + 1
 
-    return _loop(len(ridge), step, jnp.zeros_like(gram[:-1]))
+    def step(k: Array, upper: Array) -> Array:
+        # The entries before the diagonal belong to the row above, and are not used.
+        first = k * size - ((k * (k + 1)) >> 1)
+        rest = lax.dynamic_slice_in_dim(gram, first, size, allow_negative_indices=False)
+        rest -= total(row(above, k) * above for above in upper)
+        # Only root k is needed, but picking its pivot out first would not vectorise.
+        pivots = rest[:-1] + ridge
+        roots = jnp.sqrt(jnp.where(pivots > floor, pivots, np.inf))
+        at = _positions(rest)
+        entries = jnp.where(at >= k, rest + jnp.where(at == k, row(ridge, k), 0), 0)
+        return with_row(upper, k, entries / row(roots, k))
+
+    return _loop(size - 1, step, jnp.zeros((size - 1, size, *gram.shape[1:]), gram.dtype))
 
 
 def triangularize(columns: Array, floor: Array | None = None) -> Array:
@@ -112,12 +120,24 @@ def forward_substitute(upper: Array, right: Array) -> Array:
     return _loop(size, step, jnp.zeros_like(right))
 
 
+def _places(packed: Array) -> np.ndarray:
+    """Where each entry of a symmetric matrix lies in its `packed` upper half."""
+    size = math.isqrt(2 * len(packed))
+    places = np.zeros((size, size), np.int32)
+    places[np.triu_indices(size)] = range(len(packed))
+    return np.maximum(places, places.T)
+
+
+def _entries(packed: Array, places: np.ndarray) -> Array:
+    return jnp.stack([lax.index_in_dim(packed, int(place), keepdims=False) for place in places])
+
+
 class Factoring(NamedTuple):
-    """A way to hold [J r] in a `(p + 1, p + 1, *lanes)` matrix, and to factor that.
+    """A way to hold [J r] in a small matrix, and to factor that.
 
     Attributes:
-        stable: whether the matrix is the QR triangle. If not it is A'A, which is cheaper but
-            squares the condition number.
+        stable: whether the matrix is the QR triangle. If not it is the upper half of A'A,
+            which is cheaper but squares the condition number.
         rank_tolerance: a column within this angle of the others' span adds nothing to them.
     """
 
@@ -134,13 +154,20 @@ class Factoring(NamedTuple):
         """These lose twice the digits. Five are kept for the errors, or three in float32."""
         return cls(False, (resolution * (1e5 if resolution < 1e-10 else 1e3)) ** 0.5)
 
+    def shape(self, size: int) -> tuple[int, ...]:
+        """That of the matrix for `size` columns, without its lanes."""
+        return (size, size) if self.stable else (size * (size + 1) // 2,)
+
+    def unpacked(self, matrix: Array) -> Array:
+        return matrix if self.stable else matrix[_places(matrix)]
+
     def squares(self, matrix: Array) -> Array:
         """The squared norm of each column of A."""
-        return total(matrix * matrix) if self.stable else diagonal(matrix)
+        return total(matrix * matrix) if self.stable else _entries(matrix, np.diagonal(_places(matrix)))
 
     def gradient(self, matrix: Array) -> Array:
         """J'r, the way downhill."""
-        return total(matrix[:, :-1] * matrix[:, -1:]) if self.stable else matrix[-1, :-1]
+        return total(matrix[:, :-1] * matrix[:, -1:]) if self.stable else _entries(matrix, _places(matrix)[:-1, -1])
 
     def factor(self, matrix: Array, ridge: Array | None = None, free: Array | None = None) -> Array:
         """[R z] for J'J + diag(`ridge`), without the columns that are not `free`."""

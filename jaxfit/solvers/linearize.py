@@ -25,6 +25,15 @@ class Points(NamedTuple):
     blocks: Array | int  # how many hold data
 
 
+class Block(NamedTuple):
+    """One block of `Points`."""
+
+    number: Any
+    y: Array
+    weight: Array | None
+    arrays: list[Array]
+
+
 class Residuals(NamedTuple):
     """Everything that the rows [J r] depend on but the parameters."""
 
@@ -38,22 +47,27 @@ class Residuals(NamedTuple):
         bool  # whether `Local.sums` is wanted: chi-square, and the squared and absolute residuals
     )
 
-    def by_block(self, params: Array) -> Callable[[Any], list[Array]]:
+    def block(self, index: Any) -> Block:
+        points = self.points
+        weight = None if points.weight is None else row(points.weight, index)
+        arrays = [row(array, index) for array in points.arrays] if self.pointwise else []
+        return Block(index, row(points.y, index), weight, arrays)
+
+    def by_block(self, params: Array) -> Callable[[Block], list[Array]]:
         """The model and its derivatives on one block at a time."""
         columns, points = self.model(params), self.points
         if self.pointwise:
-            return lambda block: columns([row(array, block) for array in points.arrays])
+            return lambda block: columns(block.arrays)
         whole = [_in_blocks(each, points.y.shape) for each in columns(points.arrays)]
-        return lambda block: [row(each, block) for each in whole]
+        return lambda block: [row(each, block.number) for each in whole]
 
     def rows(
-        self, block: Any, value: Array, columns: Sequence[Array]
+        self, block: Block, value: Array, columns: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
         """The columns of [J r] on a block, and the other terms to add up; zero on unused points."""
-        y, weight = row(self.points.y, block), self.points.weight
-        if weight is not None:
-            weight = row(weight, block)
-            weight = weight[:, None] if weight.ndim < y.ndim else weight
+        _, y, weight, _ = block
+        if weight is not None and weight.ndim < y.ndim:
+            weight = weight[:, None]
         terms = self.objective(y, value, weight, self.scale, self.log)
         used, zero = y == y, jnp.zeros_like(y)
         jacobian = []
@@ -96,43 +110,47 @@ def gram_by_blocks(residuals: Residuals, params: Array) -> Local:
     points, size = residuals.points, len(params) + 1
     _, depth, lanes = points.y.shape
     evaluate, others = residuals.by_block(params), _count_others(residuals)
-    first, second = np.tril_indices(size)
+    first, second = np.triu_indices(size)
 
-    def add(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        products, sums, scratch = state
+    # Each turn fetches the next one's data. If every column read the whole tile itself, XLA 0.12
+    # would take them for heavy work, and run them as separate, slower kernels.
+    def add(number: Array, state: tuple[Array, Array, Array, Block]) -> tuple[Array, Array, Array, Block]:
+        products, sums, scratch, block = state
         value, *columns = evaluate(block)
         rows, terms = residuals.rows(block, value, columns)
         for index, each in enumerate(rows + terms):
             scratch = with_row(scratch, index, each)
-        flat = scratch.reshape(-1, lanes)
-        products += total(
-            _take(flat, first * depth + i) * _take(flat, second * depth + i) for i in range(depth)
-        )
-        return products, sums + total(scratch[size:, i] for i in range(depth)), scratch
+        left, right = _take(scratch, first), _take(scratch, second)
+        products += total(left[:, i] * right[:, i] for i in range(depth))
+        sums += total(scratch[size:, i] for i in range(depth))
+        return products, sums, scratch, residuals.block(number + 1)
 
     shapes = (len(first), lanes), (others, lanes), (size + others, depth, lanes)
     empty = tuple(jnp.zeros(shape, params.dtype) for shape in shapes)
-    products, sums, _ = lax.fori_loop(np.int32(0), points.blocks, add, empty)
-    return residuals.local(_symmetric(products, size), products[-1], sums)
+    first_block = residuals.block(np.int32(0))
+    products, sums, *_ = lax.fori_loop(jnp.int32(0), jnp.int32(points.blocks), add, (*empty, first_block))
+    return residuals.local(products, products[-1], sums)
 
 
 def gram_at_once(residuals: Residuals, params: Array) -> Local:
     """A'A for a GPU: sums over all the points, which XLA fuses with the model."""
-    value, *columns = residuals.by_block(params)(0)
-    rows, terms = residuals.rows(0, value, columns)
-    pairs = zip(*np.tril_indices(len(rows)), strict=True)
+    block = residuals.block(0)
+    value, *columns = residuals.by_block(params)(block)
+    rows, terms = residuals.rows(block, value, columns)
+    pairs = zip(*np.triu_indices(len(rows)), strict=True)
     addends = [rows[i] * rows[j] for i, j in pairs] + terms
     zeros = [np.zeros((), params.dtype)] * len(addends)
     sums = jnp.stack(lax.reduce(addends, zeros, lambda a, b: list(map(lax.add, a, b)), (0,)))
     count = len(addends) - len(terms)
-    return residuals.local(_symmetric(sums[:count], len(rows)), sums[count - 1], sums[count:])
+    return residuals.local(sums[:count], sums[count - 1], sums[count:])
 
 
 def triangle_by_blocks(residuals: Residuals, params: Array) -> Local:
     """The QR triangle of one fit's [J r], folding in one block of points after another."""
     evaluate, points = residuals.by_block(params), residuals.points
 
-    def of_block(block: Any) -> tuple[Array, Array]:
+    def of_block(number: Any) -> tuple[Array, Array]:
+        block = residuals.block(number)
         value, *columns = evaluate(block)
         rows, terms = residuals.rows(block, value, columns)
         sums = _add_up(jnp.stack(terms)) if terms else jnp.zeros(0, params.dtype)
@@ -158,7 +176,8 @@ def bend(residuals: Residuals, params: Array, step: Array) -> Array:
     """J'(f(p + d) - f(p) - J d) for one fit: how the model curves away from its tangent."""
     here, there = residuals.by_block(params), residuals.by_block(params + step)
 
-    def add(block: Array, pull: Array) -> Array:
+    def add(number: Array, pull: Array) -> Array:
+        block = residuals.block(number)
         value, *columns = here(block)
         (*jacobian, change, _), _ = residuals.rows(
             block, value, [*columns, there(block)[0] - value]
@@ -177,10 +196,3 @@ def _take(rows: Array, indices: np.ndarray) -> Array:
     return rows.at[indices.astype(np.int32)].get(
         mode="promise_in_bounds", wrap_negative_indices=False
     )
-
-
-def _symmetric(packed: Array, size: int) -> Array:
-    """The full matrix from its lower triangle, row by row."""
-    i, j = np.indices((size, size))
-    high, low = np.maximum(i, j), np.minimum(i, j)
-    return _take(packed, (high * (high + 1) // 2 + low).ravel()).reshape(size, size, -1)

@@ -27,7 +27,7 @@ class Local(NamedTuple):
     """The quadratic picture of the cost around a point."""
 
     cost: Array  # (*lanes)
-    matrix: Array  # (p + 1, p + 1, *lanes): [J r], as the `Factoring` holds it
+    matrix: Array  # [J r], as the `Factoring` holds it
     sums: Array  # (k, *lanes): other sums over the points, carried along for the caller
 
 
@@ -57,7 +57,7 @@ class State(NamedTuple):
     done: Array
 
 
-def start(params: Any, n_sums: int, damping: Any, done: Any) -> State:
+def start(params: Any, factoring: Factoring, n_sums: int, damping: Any, done: Any) -> State:
     """The state before the first evaluation, which is at `params` and counts as no step."""
     xp, size = params.__array_namespace__(), len(params)
 
@@ -65,7 +65,7 @@ def start(params: Any, n_sums: int, damping: Any, done: Any) -> State:
         return xp.zeros((*shape, *params.shape[1:]), dtype=params.dtype)
 
     zero = zeros()
-    local = Local(zero + np.inf, zeros(size + 1, size + 1), zeros(n_sums))
+    local = Local(zero + np.inf, zeros(*factoring.shape(size + 1)), zeros(n_sums))
     return State(
         params=params,
         local=local,
@@ -112,7 +112,8 @@ def absorb(state: State, local: Local, goal: Goal, factoring: Factoring) -> Stat
     blur = noise * (2 * jnp.sqrt(jnp.abs(state.local.cost)) + noise)
     fall = state.local.cost - local.cost
     finite = jnp.isfinite(local.cost + total(squares))
-    accept = finite & ~state.done & (first | ((fall >= -blur) & (state.predicted > 0)))
+    better = first | ((fall >= -blur) & (state.predicted > 0))
+    accept = _once(finite & better & ~state.done)
 
     clear = first | (fall > blur)
     agreement = jnp.where(clear | (state.predicted > blur), fall / state.predicted, 1)
@@ -133,6 +134,11 @@ def absorb(state: State, local: Local, goal: Goal, factoring: Factoring) -> Stat
         steps=state.steps + ~state.done,
         done=state.done | (first & ~finite),
     )
+
+
+def _once(condition: Array) -> Array:
+    """XLA would work `condition` out again for each entry that it selects, but not a square root."""
+    return jnp.sqrt(condition.astype(np.float32)) > 0
 
 
 def propose(
@@ -174,7 +180,7 @@ def propose(
         trial, predicted = _accelerate(state, step, predicted, upper, noise, goal, bend)
     if goal.bounds is not None:
         inside = jnp.clip(trial, *goal.bounds)
-        clipped = _predicted_fall(matrix, gradient, inside - params, factoring)
+        clipped = _predicted_fall(upper, ridge, inside - params)
         trial, predicted = inside, jnp.where(every(inside == trial), predicted, clipped)
 
     cost = state.local.cost
@@ -199,10 +205,10 @@ def restrict(free: Array | None, params: Array, moving: int | None) -> Array | N
     return leading if free is None else free & leading
 
 
-def _predicted_fall(matrix: Array, gradient: Array, step: Array, factoring: Factoring) -> Array:
-    """2 d'J'r - |J d|^2."""
-    image = total(matrix[:-1, j] * step[j] for j in range(len(step)))
-    return total(2 * step * gradient - image * (image if factoring.stable else step))
+def _predicted_fall(upper: Array, ridge: Array, step: Array) -> Array:
+    """2 d'J'r - |J d|^2 for any step d, from the damped triangle."""
+    image = total(upper[:, j] * step[j] for j in range(len(step)))
+    return total(image * (2 * upper[:, -1] - image) + ridge * step**2)
 
 
 def _accelerate(
