@@ -56,7 +56,11 @@ def each(function):
 
 
 def minimizing(cost, method, work=DECAY):
-    return each(lambda y, p0: scipy.optimize.minimize(lambda p: cost(y, work.model(work.x, *p)), p0, method=method))
+    return each(
+        lambda y, p0: scipy.optimize.minimize(
+            lambda p: cost(y, work.model(work.x, *p)), p0, method=method
+        )
+    )
 
 
 def with_gaps(y):
@@ -81,7 +85,10 @@ def line_by_numpy(y, _):
         slope, mean = y @ centred / (centred @ centred), y.mean(1)
         residuals = y - mean[:, None] - slope[:, None] * centred
         variance = np.einsum("fn,fn->f", residuals, residuals) / (len(X) - 2)
-        errors = np.sqrt(variance / (centred @ centred)), np.sqrt(variance * (X @ X) / len(X) / (centred @ centred))
+        errors = (
+            np.sqrt(variance / (centred @ centred)),
+            np.sqrt(variance * (X @ X) / len(X) / (centred @ centred)),
+        )
         return slope, mean - slope * X.mean(), errors
 
     return run
@@ -89,27 +96,43 @@ def line_by_numpy(y, _):
 
 def stacked_by_scipy(y, p0):
     count = len(y)
-    pattern = scipy.sparse.hstack([scipy.sparse.kron(scipy.sparse.eye(count), np.ones((64, 2))), np.ones((64 * count, 1))])
+    pattern = scipy.sparse.hstack(
+        [scipy.sparse.kron(scipy.sparse.eye(count), np.ones((64, 2))), np.ones((64 * count, 1))]
+    )
 
     def residuals(p):
         return (MODEL(X, p[:-1:2, None], p[-1], p[1:-1:2, None]) - y).ravel()
 
-    return lambda: scipy.optimize.least_squares(residuals, np.append(p0[:, [0, 2]], 1), jac_sparsity=pattern)
+    return lambda: scipy.optimize.least_squares(
+        residuals, np.append(p0[:, [0, 2]], 1), jac_sparsity=pattern
+    )
 
 
 def profile_by_lmfit(y, p0):
-    return lmfit.Model(MODEL).fit(y, x=X, **dict(zip("akc", p0, strict=True))).conf_interval(sigmas=[0.95])
+    return (
+        lmfit.Model(MODEL)
+        .fit(y, x=X, **dict(zip("akc", p0, strict=True)))
+        .conf_interval(sigmas=[0.95])
+    )
 
 
 def bootstrap_by_scipy(y, p0):
     popt = scipy.optimize.curve_fit(MODEL, X, y, p0)[0]
     fitted = MODEL(X, *popt)
-    scipy_loop(MODEL, X, fitted + np.random.default_rng(0).choice(y - fitted, (199, 64)), np.tile(popt, (199, 1)))
+    scipy_loop(
+        MODEL,
+        X,
+        fitted + np.random.default_rng(0).choice(y - fitted, (199, 64)),
+        np.tile(popt, (199, 1)),
+    )
 
 
 def ragged_table(y):
     """Groups of 16 to 64 rows."""
-    kept = np.random.default_rng(0).random(y.shape, np.float32) < np.linspace(0.3, 1, len(y))[::-1, None]
+    kept = (
+        np.random.default_rng(0).random(y.shape, np.float32)
+        < np.linspace(0.3, 1, len(y))[::-1, None]
+    )
     group, point = np.nonzero(kept | (np.arange(64) % 4 == 0))
     return pd.DataFrame({"well": group, "t": X[point], "signal": y[group, point]})
 
@@ -121,7 +144,9 @@ def table_by_jaxfit(y, _):
 
 def table_by_pandas(y, _):
     table = ragged_table(y)
-    return lambda: table.groupby("well").apply(lambda g: pd.Series(scipy.optimize.curve_fit(MODEL, g["t"], g["signal"], [100, 1, 10])[0]))
+    return lambda: table.groupby("well").apply(
+        lambda g: pd.Series(scipy.optimize.curve_fit(MODEL, g["t"], g["signal"], [100, 1, 10])[0])
+    )
 
 
 def labelled(method):

@@ -9,13 +9,23 @@ from pathlib import Path
 ENVIRONMENT = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 STEPS = [
     ["-c", "import jax, sys; sys.exit(jax.default_backend() != 'gpu' and 'JAX sees no GPU.')"],
-    ["-m", "pytest", "-q", "tests/test_scale.py", "tests/test_reference.py", "-k", "real_gpu or hardest_nist"],
+    [
+        "-m",
+        "pytest",
+        "-q",
+        "tests/test_scale.py",
+        "tests/test_reference.py",
+        "-k",
+        "real_gpu or hardest_nist",
+    ],
     ["-m", "benchmarks.headline", "--fits", "2000000"],
 ]
 
 if __name__ == "__main__":
     for step in STEPS:
-        done = subprocess.run([sys.executable, *step], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
+        done = subprocess.run(
+            [sys.executable, *step], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True
+        )
         print(done.stdout, end="")
         if step is STEPS[-1]:
             Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-benchmark.md").write_text(done.stdout)

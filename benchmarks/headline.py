@@ -45,7 +45,9 @@ def optimistix_batch(work):
     model, solver = work.build(jnp), optimistix.LevenbergMarquardt(1e-6, 1e-6)
 
     def one(y, p0):
-        return optimistix.least_squares(lambda p, y: model(work.x, *p) - y, solver, p0, y, throw=False).value
+        return optimistix.least_squares(
+            lambda p, y: model(work.x, *p) - y, solver, p0, y, throw=False
+        ).value
 
     batch = jax.jit(jax.vmap(one))
 
@@ -58,10 +60,23 @@ def optimistix_batch(work):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fits", type=int, default=1_000_000, help="in a batch; a twentieth for peaks")
+    parser.add_argument(
+        "--fits", type=int, default=1_000_000, help="in a batch; a twentieth for peaks"
+    )
     size, on_gpu = parser.parse_args().fits, jax.default_backend() != "cpu"
     print(machine())
-    header("Workload", "Fits", "jaxfit, fits/s", "scipy loop", "optimistix", "First call", "Working memory", "Distance", "Errors differ", *["On the device, fits/s"] * on_gpu)
+    header(
+        "Workload",
+        "Fits",
+        "jaxfit, fits/s",
+        "scipy loop",
+        "optimistix",
+        "First call",
+        "Working memory",
+        "Distance",
+        "Errors differ",
+        *["On the device, fits/s"] * on_gpu,
+    )
     ratios, agreed = {}, True
     for name, work in HEADLINE.items():
         count = size // 20 if name == "peaks" else size
@@ -74,23 +89,40 @@ def main():
         speed = count / seconds(ours, 2)
         few = min(count, 200 if name == "peaks" else 1000)
         loop = few / seconds(lambda w=work, a=(y[:few], p0[:few]): scipy_loop(w.model, w.x, *a))
-        theirs, block = optimistix_batch(work), min(count, (256 if name == "peaks" else 2048) * (32 if on_gpu else 1))
+        theirs, block = (
+            optimistix_batch(work),
+            min(count, (256 if name == "peaks" else 2048) * (32 if on_gpu else 1)),
+        )
         mapped = block / seconds(lambda f=theirs, a=(y[:block], p0[:block]): f(*a))
         ratios[name] = speed / loop
 
         params, stderr, success = ours()
-        tight = {"method": "trf", "jac": "3-point", "x_scale": "jac", "ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}
+        tight = {
+            "method": "trf",
+            "jac": "3-point",
+            "x_scale": "jac",
+            "ftol": 1e-15,
+            "xtol": 1e-15,
+            "gtol": 1e-15,
+        }
         best, errors = scipy_loop(work.model, work.x, y[:200], p0[:200], **tight)
         found, found_errors = (np.transpose(list(each.values()))[:200] for each in (params, stderr))
-        distance, differ = np.max(np.abs(found - best) / errors), np.max(np.abs(found_errors / errors - 1))
-        peer = np.median(np.abs(theirs(y[:block], p0[:block])[:200] - best[:block]) / errors[:block])
+        distance, differ = (
+            np.max(np.abs(found - best) / errors),
+            np.max(np.abs(found_errors / errors - 1)),
+        )
+        peer = np.median(
+            np.abs(theirs(y[:block], p0[:block])[:200] - best[:block]) / errors[:block]
+        )
         agreed &= distance < 1e-3 and differ < 0.01 and success.mean() > 0.999 and peer < 0.01
 
         resident = []
         if on_gpu:
             with jax.enable_x64(True):
                 there = jax.device_put(y)
-            call = lambda w=work, a=(there, p0): jax.block_until_ready(jf.fit(w.model, w.x, *a).on_device())  # noqa: E731
+            call = lambda w=work, a=(there, p0): jax.block_until_ready(
+                jf.fit(w.model, w.x, *a).on_device()
+            )  # noqa: E731
             resident = [rate(count / seconds(call))]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             first, memory = fresh.submit(first_call_and_memory, name, count).result()

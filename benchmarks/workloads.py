@@ -29,7 +29,9 @@ class Workload(NamedTuple):
         truth = random.uniform(*np.transpose(self.ranges), (count, len(self.ranges)))
         y = random.normal(0, self.noise, (count, self.n_points))
         for first in range(0, count, 4096):
-            y[first : first + 4096] += self.model(self.x, *truth[first : first + 4096].T[:, :, None])
+            y[first : first + 4096] += self.model(
+                self.x, *truth[first : first + 4096].T[:, :, None]
+            )
         return y, truth * random.uniform(1 - self.spread, 1 + self.spread, truth.shape)
 
 
@@ -42,18 +44,25 @@ def peak(xp):
 
 
 def spot(xp):
-    return lambda x, a, u, v, s, c: a * xp.exp(-((x[0] - u) ** 2 + (x[1] - v) ** 2) / (2 * s**2)) + c
+    return lambda x, a, u, v, s, c: (
+        a * xp.exp(-((x[0] - u) ** 2 + (x[1] - v) ** 2) / (2 * s**2)) + c
+    )
 
 
 def lorentzians(xp):
     def model(x, *p):
-        return sum((p[i] / (1 + ((x - p[i + 1]) / p[i + 2]) ** 2) for i in range(0, len(p) - 2, 3)), p[-2] + p[-1] * x)
+        return sum(
+            (p[i] / (1 + ((x - p[i + 1]) / p[i + 2]) ** 2) for i in range(0, len(p) - 2, 3)),
+            p[-2] + p[-1] * x,
+        )
 
     return model
 
 
 def on_a_line(*centres):
-    ranges = [each for centre in centres for each in ((50, 150), (centre - 1, centre + 1), (0.8, 1.4))]
+    ranges = [
+        each for centre in centres for each in ((50, 150), (centre - 1, centre + 1), (0.8, 1.4))
+    ]
     return [*ranges, (5, 15), (0.1, 0.5)]
 
 

@@ -111,7 +111,8 @@ def _solve_one(
         state = lm.minimize(
             functools.partial(linearize.triangle_by_blocks, residuals),
             lm.start(
-                start if limits is None else jnp.clip(start, *limits), factoring,
+                start if limits is None else jnp.clip(start, *limits),
+                factoring,
                 0,
                 lm.DAMPING,
                 jnp.asarray(False),

@@ -19,7 +19,11 @@ def decays(count, seed=0, x=X, noise=2.0):
     random = np.random.default_rng(seed)
     truth = random.uniform([50, 0.5, 5], [150, 2, 15], (count, 3))
     y = decay(x, *truth.T[:, :, None])
-    return y + random.normal(0, noise, y.shape), truth * random.uniform(0.8, 1.2, truth.shape), truth
+    return (
+        y + random.normal(0, noise, y.shape),
+        truth * random.uniform(0.8, 1.2, truth.shape),
+        truth,
+    )
 
 
 def peaks(count, seed=0):

@@ -32,7 +32,9 @@ def test_a_batch_matches_scipy(batch):
     y, p0, fit = batch
     expected = np.array([by_scipy(decay, X, *each) for each in zip(y[:60], p0[:60], strict=True)])
     assert_matches(fit[:60], expected.transpose(1, 0, 2))
-    np.testing.assert_allclose(fit.cov[7], scipy.optimize.curve_fit(decay, X, y[7], p0[7])[1], rtol=1e-3)
+    np.testing.assert_allclose(
+        fit.cov[7], scipy.optimize.curve_fit(decay, X, y[7], p0[7])[1], rtol=1e-3
+    )
 
 
 def test_metrics_follow_their_definitions(batch):
@@ -90,9 +92,13 @@ def test_sigma_as_in_scipy(batch, absolute):
     for given in sigma, sigma[5]:
         fit = jf.fit(decay, X, y, p0, sigma=given, absolute_sigma=absolute)[5]
         assert_matches(fit, expected)
-    assert_matches(jf.fit(decay, X, y[5], p0[5], sigma=sigma[5], absolute_sigma=absolute), expected, 1e-6)
+    assert_matches(
+        jf.fit(decay, X, y[5], p0[5], sigma=sigma[5], absolute_sigma=absolute), expected, 1e-6
+    )
     residuals = y[5] - decay(X, *fit.popt)
-    assert (fit.chi2, fit.rss) == pytest.approx((((residuals / sigma[5]) ** 2).sum(), (residuals**2).sum()))
+    assert (fit.chi2, fit.rss) == pytest.approx(
+        (((residuals / sigma[5]) ** 2).sum(), (residuals**2).sum())
+    )
 
 
 def test_every_way_to_leave_points_out(batch):
@@ -144,7 +150,13 @@ def test_kinds_of_array_give_one_answer(batch):
     counts = np.round(y[0] + 10)
     expected = jf.fit(decay, X, counts, p0[0]).popt
     backwards = pd.Series(counts, index=np.arange(64)[::-1])
-    for given in counts.astype(np.uint8), counts.astype(np.float16), list(counts), jnp.asarray(counts), backwards:
+    for given in (
+        counts.astype(np.uint8),
+        counts.astype(np.float16),
+        list(counts),
+        jnp.asarray(counts),
+        backwards,
+    ):
         np.testing.assert_array_equal(jf.fit(decay, pd.Series(X), given, p0[0]).popt, expected)
 
 

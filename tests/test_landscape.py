@@ -23,7 +23,10 @@ def test_a_line_against_years_is_right_near_its_minimum():
     years = np.arange(1960.0, 2024)
     y = 0.06 * (years - 1960) + np.random.default_rng(0).normal(0, 0.2, 64)
     slope, intercept = np.polyfit(years, y, 1)
-    grid = {"intercept": intercept + np.linspace(-20, 20, 81), "slope": slope + np.linspace(-0.01, 0.01, 101)}
+    grid = {
+        "intercept": intercept + np.linspace(-20, 20, 81),
+        "slope": slope + np.linspace(-0.01, 0.01, 101),
+    }
     found = jf.landscape(line, years, y, grid)
     np.testing.assert_allclose(found.rss, direct(line, years, y, grid), rtol=1e-9)
     np.testing.assert_allclose(found.rmse, np.sqrt(found.rss / 64))
@@ -37,7 +40,9 @@ def test_a_slanted_valley_has_one_minimum():
     assert found.minima() == [found.best]
 
 
-@pytest.mark.parametrize("sizes", [{"m": 130, "s": 70}, {"s": 9, "m": 7}, {"m": 5, "a": 20, "s": 3, "c": 4}])
+@pytest.mark.parametrize(
+    "sizes", [{"m": 130, "s": 70}, {"s": 9, "m": 7}, {"m": 5, "a": 20, "s": 3, "c": 4}]
+)
 def test_a_weighted_batch_with_gaps_matches_direct_evaluation(sizes):
     y = peaks(3)[0]
     y[1, 10:14] = np.nan
@@ -47,7 +52,9 @@ def test_a_weighted_batch_with_gaps_matches_direct_evaluation(sizes):
     fixed = {} if "a" in grid else {"a": np.array([80.0, 90, 100]), "c": 10.0}
     found = jf.landscape(peak, X, y, grid, fixed=fixed, sigma=sigma)
     for i in range(3):
-        expected = direct(peak, X, y[i], grid, sigma, **{k: np.broadcast_to(v, 3)[i] for k, v in fixed.items()})
+        expected = direct(
+            peak, X, y[i], grid, sigma, **{k: np.broadcast_to(v, 3)[i] for k, v in fixed.items()}
+        )
         np.testing.assert_allclose(found.rss[i], expected, rtol=1e-10)
         place = np.unravel_index(expected.argmin(), expected.shape)
         assert found[i].best == {name: grid[name][j] for name, j in zip(grid, place, strict=True)}
@@ -61,7 +68,9 @@ def test_a_model_that_is_not_pointwise():
 
     grid = {"k": np.linspace(0.1, 2, 12), "power": np.linspace(0.5, 2, 9)}
     y = running(X, 1.0, 1.2)
-    np.testing.assert_allclose(jf.landscape(running, X, y, grid).rss, direct(running, X, y, grid), rtol=1e-10)
+    np.testing.assert_allclose(
+        jf.landscape(running, X, y, grid).rss, direct(running, X, y, grid), rtol=1e-10
+    )
 
 
 @pytest.mark.parametrize("amplitudes", [3, 41])
@@ -77,8 +86,12 @@ def test_a_profile_refits_the_rest_and_its_best_starts_a_fit():
     centres = np.linspace(1.5, 3.5, 41)
     found = jf.landscape(peak, X, y, {"m": centres})
     for i in found.rss.argmin() + np.array([-4, 0, 3]):
-        popt = by_scipy(lambda x, a, s, c, i=i: peak(x, a, centres[i], s, c), X, y, p0[[0, 2, 3]])[0]
-        assert found.rss[i] == pytest.approx(((y - peak(X, popt[0], centres[i], *popt[1:])) ** 2).sum(), rel=1e-8)
+        popt = by_scipy(lambda x, a, s, c, i=i: peak(x, a, centres[i], s, c), X, y, p0[[0, 2, 3]])[
+            0
+        ]
+        assert found.rss[i] == pytest.approx(
+            ((y - peak(X, popt[0], centres[i], *popt[1:])) ** 2).sum(), rel=1e-8
+        )
         assert found.params["a"][i] == pytest.approx(popt[0], rel=1e-4)
     assert jf.fit(peak, X, y, found.best).rss <= found.rss.min()
 
@@ -94,7 +107,9 @@ def test_minima_of_a_frequency_scan():
 def test_threshold_labels_and_pickle():
     y = decays(1)[0][0]
     found = jf.landscape(decay, X, y, {"k": np.linspace(0.5, 2, 30), "a": np.linspace(50, 150, 20)})
-    assert found.threshold() == pytest.approx(found.rss.min() * (1 + 2 / 61 * scipy.stats.f.ppf(0.95, 2, 61)))
+    assert found.threshold() == pytest.approx(
+        found.rss.min() * (1 + 2 / 61 * scipy.stats.f.ppf(0.95, 2, 61))
+    )
     labelled = pickle.loads(pickle.dumps(found)).to_xarray()
     assert labelled.rss.sel(k=found.best["k"], a=found.best["a"]) == found.rss.min()
     assert labelled.c.dims == ("k", "a")

@@ -52,7 +52,9 @@ def test_gradients_stay_finite():
     hill = jax.grad(lambda p: jf.losses.rss("(x/K)^h", gappy, x, p))(jnp.array([2.0, 0.5]))
     used = np.array([1.0, 3, 4])
     model = (used / 2) ** 0.5
-    np.testing.assert_allclose(hill, -2 * np.array([-model / 4, model * np.log(used / 2)]) @ (used - model), rtol=1e-5)
+    np.testing.assert_allclose(
+        hill, -2 * np.array([-model / 4, model * np.log(used / 2)]) @ (used - model), rtol=1e-5
+    )
 
 
 def test_a_captured_tracer_is_differentiated():
@@ -97,7 +99,12 @@ def test_an_untraceable_model_under_jit_points_at_its_line():
 
 @pytest.mark.parametrize(
     ("name", "theirs"),
-    [("mse", sk.mean_squared_error), ("rmse", sk.root_mean_squared_error), ("mae", sk.mean_absolute_error), ("r2", sk.r2_score)],
+    [
+        ("mse", sk.mean_squared_error),
+        ("rmse", sk.root_mean_squared_error),
+        ("mae", sk.mean_absolute_error),
+        ("r2", sk.r2_score),
+    ],
 )
 def test_metrics_equal_scikit_learn(name, theirs):
     y, predicted = np.random.default_rng(0).normal(size=(2, 6, 20))
@@ -126,7 +133,9 @@ def test_solve_differentiates_through_the_optimum(floor):
 
     def fitted(y, power, floor):
         bounds = {"c": (floor, None)}
-        return jf.solve(lambda x, a, k, c: a * np.exp(-k * x) + c * (1 + x) ** power, X, y, p0, bounds=bounds)
+        return jf.solve(
+            lambda x, a, k, c: a * np.exp(-k * x) + c * (1 + x) ** power, X, y, p0, bounds=bounds
+        )
 
     with jax.enable_x64(True):
         compiled = jax.jit(fitted)

@@ -49,7 +49,9 @@ def test_nist_nonlinear_from_both_starts_and_from_none(nonlinear):
         call = problem["model"], predictors(problem), problem["y"]
         for start in "start1", "start2":
             fit = jf.fit(*call, dict(zip(problem["params"], problem[start], strict=True)))
-            scores.append(min(digits(in_order(fit.params, problem), problem["certified_params"]), 11))
+            scores.append(
+                min(digits(in_order(fit.params, problem), problem["certified_params"]), 11)
+            )
             assert fit.success and scores[-1] >= 9, (name, start)
             if name != "Lanczos1":  # its residuals are rounding
                 assert digits(in_order(fit.stderr, problem), problem["certified_stderr"]) >= 6, name
@@ -61,8 +63,17 @@ def test_nist_nonlinear_from_both_starts_and_from_none(nonlinear):
 @pytest.mark.parametrize("name", ["MGH10", "MGH17", "BoxBOD", "Bennett5", "Eckerle4"])
 def test_the_hardest_nist_problems_agree_as_batches(nonlinear, name):
     problem = nonlinear[name]
-    starts = dict(zip(problem["params"], np.transpose([problem["start1"], problem["start2"]]), strict=True))
-    fits = jf.fit(problem["model"], predictors(problem), [problem["y"]] * 2, starts, tol=1e-9, device=jax.devices()[0])
+    starts = dict(
+        zip(problem["params"], np.transpose([problem["start1"], problem["start2"]]), strict=True)
+    )
+    fits = jf.fit(
+        problem["model"],
+        predictors(problem),
+        [problem["y"]] * 2,
+        starts,
+        tol=1e-9,
+        device=jax.devices()[0],
+    )
     for fit in fits:
         assert digits(in_order(fit.params, problem), problem["certified_params"]) >= 9
 
@@ -91,7 +102,9 @@ def test_real_qpcr_curves_are_no_worse_than_scipy(reference):
         warnings.simplefilter("ignore")
         started, searched = jf.fit(sigmoid, x, y, p0), jf.fit(sigmoid, x, y)
         for i, row in enumerate(y):
-            popt, _, info, *_ = scipy.optimize.curve_fit(sigmoid, x, row, p0[i], nan_policy="omit", full_output=True, maxfev=10**5)
+            popt, _, info, *_ = scipy.optimize.curve_fit(
+                sigmoid, x, row, p0[i], nan_policy="omit", full_output=True, maxfev=10**5
+            )
             theirs[i] = (info["fvec"] ** 2).sum()
     for fit in started, searched:
         assert fit.success.mean() > 0.98
@@ -112,7 +125,8 @@ def test_case(path):
             y,
             None if case.get("needs_global") else dict(zip(names, case["p0"], strict=True)),
             sigma=case["sigma"],
-            bounds=case["bounds"] and dict(zip(names, zip(*case["bounds"], strict=True), strict=True)),
+            bounds=case["bounds"]
+            and dict(zip(names, zip(*case["bounds"], strict=True), strict=True)),
         )
 
     if expect["kind"] == "error":
@@ -120,8 +134,12 @@ def test_case(path):
             run()
         return
     fit = run()
-    assert fit.status == (jf.Status.CONVERGED if expect["kind"] == "fit" else jf.Status.UNDETERMINED)
+    assert fit.status == (
+        jf.Status.CONVERGED if expect["kind"] == "fit" else jf.Status.UNDETERMINED
+    )
     rounding = 1e-18 * np.nansum(y.astype(float) ** 2)
     assert fit.chi2 == pytest.approx(expect["rss"], rel=1e-6, abs=rounding)
     for name, error in zip(names, expect.get("stderr", ()), strict=False):
-        assert fit.stderr[name] == pytest.approx(np.inf if error is None else error, rel=0.01, abs=0 if error else 1e-12)
+        assert fit.stderr[name] == pytest.approx(
+            np.inf if error is None else error, rel=0.01, abs=0 if error else 1e-12
+        )

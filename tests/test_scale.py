@@ -42,7 +42,9 @@ def test_stored_arrays_stream_in_their_own_dtype(store, tmp_path):
         stored = zarr.create_array(tmp_path / "y.zarr", data=stack, chunks=(2, 64, 16, 25))
     fit = jf.fit(decay, X, stored, [100, 1, 30], axis=1)
     np.testing.assert_array_equal(fit.popt, jf.fit(decay, X, stack, [100, 1, 30], axis=1).popt)
-    np.testing.assert_allclose(fit[8, 3, 4].residuals(), stack[8, :, 3, 4] - decay(X, *fit.popt[8, 3, 4]))
+    np.testing.assert_allclose(
+        fit[8, 3, 4].residuals(), stack[8, :, 3, 4] - decay(X, *fit.popt[8, 3, 4])
+    )
 
 
 def test_working_memory_does_not_grow_with_the_batch():
@@ -63,10 +65,14 @@ def test_a_long_curve_streams(origin, tmp_path):
     stored = h5py.File(tmp_path / "y.h5", "w")
     fit = jf.fit(peak, stored.create_dataset("x", data=x), stored.create_dataset("y", data=y))
     used = y == y
-    popt, cov = scipy.optimize.curve_fit(peak, x[used] - origin, y[used], [100, 2, 0.5, 10], ftol=1e-14, xtol=1e-14)
+    popt, cov = scipy.optimize.curve_fit(
+        peak, x[used] - origin, y[used], [100, 2, 0.5, 10], ftol=1e-14, xtol=1e-14
+    )
     assert_matches(fit, (popt + np.array([0, origin, 0, 0]), np.sqrt(np.diag(cov))), 1e-3)
     assert fit.n_points == used.sum()
-    assert fit.r2 == pytest.approx(1 - np.nansum(fit.residuals() ** 2) / (used.sum() * np.nanvar(y)))
+    assert fit.r2 == pytest.approx(
+        1 - np.nansum(fit.residuals() ** 2) / (used.sum() * np.nanvar(y))
+    )
 
 
 def test_a_long_ill_conditioned_line():
@@ -74,7 +80,9 @@ def test_a_long_ill_conditioned_line():
     y = 0.01 * (x - 1.7e9) + np.random.default_rng(0).normal(size=len(x))
     (slope, _), cov = np.polyfit(x - 1.7e9, y, 1, cov=True)
     fit = jf.fit(jf.models.line, x, y)
-    assert (fit.params["slope"], fit.stderr["slope"]) == pytest.approx((slope, cov[0, 0] ** 0.5), rel=1e-7)
+    assert (fit.params["slope"], fit.stderr["slope"]) == pytest.approx(
+        (slope, cov[0, 0] ** 0.5), rel=1e-7
+    )
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
@@ -128,7 +136,13 @@ def exercise(device=None):
     fits = [
         jf.fit(peak, X, y, p0, device=device),
         jf.fit(peak, X, y, bounds={"s": (0, None)}, device=device),
-        jf.fit(lambda x, *p: np.cumsum(peak(x, *p)), X, np.nancumsum(y[4:60], 1), p0[4:60], device=device),
+        jf.fit(
+            lambda x, *p: np.cumsum(peak(x, *p)),
+            X,
+            np.nancumsum(y[4:60], 1),
+            p0[4:60],
+            device=device,
+        ),
         jf.fit(peak, X, y[:20], p0[:20], method="lbfgs", device=device),
     ]
     return fits, jf.landscape(peak, X, y[0], grid, fixed={"a": 90, "c": 9}, device=device).rss
@@ -148,7 +162,9 @@ def test_the_gpu_plan_agrees_on_the_cpu_and_lowers_for_cuda(monkeypatch):
         if not careful and key not in lowered:
             lowered.append(key)
             with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-                text = jax.export.export(jax.jit(function), platforms=["cuda"])(*arguments).mlir_module()
+                text = jax.export.export(jax.jit(function), platforms=["cuda"])(
+                    *arguments
+                ).mlir_module()
             assert "callback" not in text
         return real(key, function, device, fused, *arguments)
 

@@ -29,7 +29,15 @@ def test_robust_losses_match_scipy_and_their_errors_cover(loss):
     y = with_outliers(y)
     fit = jf.fit(decay, X, y, p0, loss=loss, scale=3.0)
     for i in range(3):
-        theirs = scipy.optimize.least_squares(lambda p, i=i: decay(X, *p) - y[i], truth[i], loss=loss, f_scale=3, ftol=1e-15, xtol=1e-15, gtol=1e-15)
+        theirs = scipy.optimize.least_squares(
+            lambda p, i=i: decay(X, *p) - y[i],
+            truth[i],
+            loss=loss,
+            f_scale=3,
+            ftol=1e-15,
+            xtol=1e-15,
+            gtol=1e-15,
+        )
         assert np.max(np.abs(fit.popt[i] - theirs.x) / errors(fit)[i]) < 2e-3
         assert fit.cost[i] == pytest.approx(2 * theirs.cost)
     estimated = jf.fit(decay, X, y, p0, loss=loss)
@@ -48,7 +56,12 @@ def test_huber_matches_statsmodels():
 def test_absolute_error_matches_a_linear_program_and_its_errors_cover():
     y = 2 * X + 1 + np.random.default_rng(1).normal(size=(2000, 64))
     constraints = np.hstack([DESIGN, np.eye(64), -np.eye(64)])
-    best = scipy.optimize.linprog([0, 0] + [1] * 128, A_eq=constraints, b_eq=y[0], bounds=[(None, None)] * 2 + [(0, None)] * 128)
+    best = scipy.optimize.linprog(
+        [0, 0] + [1] * 128,
+        A_eq=constraints,
+        b_eq=y[0],
+        bounds=[(None, None)] * 2 + [(0, None)] * 128,
+    )
     single = jf.fit(jf.models.line, X, y[0], loss="absolute")
     np.testing.assert_allclose(single.popt, best.x[:2], atol=1e-6)
     assert single.cost == pytest.approx(best.fun, rel=1e-7)
@@ -82,26 +95,39 @@ def test_poisson_scatter_reaches_the_cramer_rao_bound():
 def test_ties_and_derived_quantities_carry_their_errors():
     (y,), (p0,), _ = decays(1)
     fit = jf.fit(decay, X, y, p0, tied={"c": "a*k/10"})
-    popt, cov = scipy.optimize.curve_fit(lambda x, a, k: decay(x, a, k, a * k / 10), X, y, p0[:2], xtol=1e-14, ftol=1e-14)
+    popt, cov = scipy.optimize.curve_fit(
+        lambda x, a, k: decay(x, a, k, a * k / 10), X, y, p0[:2], xtol=1e-14, ftol=1e-14
+    )
     slopes = np.array([[1, 0], [0, 1], popt[::-1] / 10])
     np.testing.assert_allclose(fit.popt, [*popt, popt.prod() / 10], rtol=1e-6)
     np.testing.assert_allclose(fit.cov, slopes @ cov @ slopes.T, rtol=1e-4)
     np.testing.assert_allclose(errors(fit) ** 2, np.diag(fit.cov))
     for quantity in "log(2)/k", lambda k: np.log(2) / k:
-        assert fit.derive(quantity) == pytest.approx((np.log(2) / popt[1], np.log(2) * cov[1, 1] ** 0.5 / popt[1] ** 2), rel=1e-4)
+        assert fit.derive(quantity) == pytest.approx(
+            (np.log(2) / popt[1], np.log(2) * cov[1, 1] ** 0.5 / popt[1] ** 2), rel=1e-4
+        )
 
 
 @pytest.mark.parametrize("shared", [["k"], ["c", "k"], ["a", "k", "c"]])
 @pytest.mark.parametrize("p0", [None, [80, 2, 0]])
 def test_a_global_fit_matches_one_stacked_fit(shared, p0):
     random = np.random.default_rng(0)
-    y = decay(X, random.uniform(90, 110, (6, 1)), 1.2, random.uniform(9, 11, (6, 1))) + random.normal(size=(6, 64))
+    y = decay(
+        X, random.uniform(90, 110, (6, 1)), 1.2, random.uniform(9, 11, (6, 1))
+    ) + random.normal(size=(6, 64))
     sizes = [1 if name in shared else 6 for name in "akc"]
 
     def unpack(flat):
-        return np.column_stack([np.broadcast_to(part, 6) for part in np.split(np.asarray(flat), np.cumsum(sizes)[:-1])])
+        return np.column_stack(
+            [np.broadcast_to(part, 6) for part in np.split(np.asarray(flat), np.cumsum(sizes)[:-1])]
+        )
 
-    stacked = by_scipy(lambda x, *flat: decay(X, *unpack(flat).T[:, :, None]).ravel(), None, y.ravel(), np.repeat([100, 1, 10], sizes))
+    stacked = by_scipy(
+        lambda x, *flat: decay(X, *unpack(flat).T[:, :, None]).ravel(),
+        None,
+        y.ravel(),
+        np.repeat([100, 1, 10], sizes),
+    )
     fit = jf.fit(decay, X, y, p0, shared=shared)
     assert_matches(fit, tuple(map(unpack, stacked)), 1e-4)
     assert fit.dof[0] == 384 - sum(sizes)
@@ -115,7 +141,9 @@ def test_a_large_global_fit_with_a_bad_curve_and_a_bound():
     with pytest.warns(jf.FitWarning, match="1 of 5,000"):
         fit = jf.fit(decay, X, y, [100, 1, 5], shared="k")
     assert abs(fit.params["k"][0] - 1.2) < 4 * fit.stderr["k"][0] < 2e-3
-    assert jf.fit(decay, X, y[:7], [100, 1, 5], shared="k", bounds={"k": (0, 1.1)}).at_bound["k"].all()
+    assert (
+        jf.fit(decay, X, y[:7], [100, 1, 5], shared="k", bounds={"k": (0, 1.1)}).at_bound["k"].all()
+    )
     robust = jf.fit(decay, X, with_outliers(y[8:60]), [100, 1, 5], shared="k", loss="huber")
     assert abs(robust.params["k"][0] - 1.2) < 4 * robust.stderr["k"][0] < 0.025
 
@@ -141,10 +169,14 @@ def test_wald_intervals_and_bands_of_a_line_match_statsmodels():
     y = 2 * X + 1 + np.random.default_rng(1).normal(size=64)
     theirs, fit = sm.OLS(y, DESIGN).fit(), jf.fit(jf.models.line, X, y)
     for method in "wald", "profile":
-        np.testing.assert_allclose(list(fit.conf_int(0.9, method).values()), theirs.conf_int(0.1), rtol=1e-6)
+        np.testing.assert_allclose(
+            list(fit.conf_int(0.9, method).values()), theirs.conf_int(0.1), rtol=1e-6
+        )
     new = theirs.get_prediction([[1, 1], [9, 1]])
     np.testing.assert_allclose(np.transpose(fit.band([1, 9])), new.conf_int())
-    np.testing.assert_allclose(np.transpose(fit.band([1, 9], kind="prediction")), new.conf_int(obs=True))
+    np.testing.assert_allclose(
+        np.transpose(fit.band([1, 9], kind="prediction")), new.conf_int(obs=True)
+    )
 
 
 def test_profiles_match_lmfit():
@@ -153,7 +185,9 @@ def test_profiles_match_lmfit():
     theirs = result.conf_interval(sigmas=[0.95])
     fit = jf.fit(decay, X, y, p0)
     for name, ends in fit.conf_int(method="profile").items():
-        assert ends == pytest.approx((theirs[name][0][1], theirs[name][-1][1]), abs=5e-3 * fit.stderr[name])
+        assert ends == pytest.approx(
+            (theirs[name][0][1], theirs[name][-1][1]), abs=5e-3 * fit.stderr[name]
+        )
 
 
 def test_an_interval_that_the_data_leave_open_is_infinite():
@@ -163,7 +197,9 @@ def test_an_interval_that_the_data_leave_open_is_infinite():
     assert 0 < low < fit.params["k"] and high == np.inf
 
 
-@pytest.mark.parametrize(("method", "count"), [("wald", 20_000), ("profile", 4000), ("bootstrap", 2000)])
+@pytest.mark.parametrize(
+    ("method", "count"), [("wald", 20_000), ("profile", 4000), ("bootstrap", 2000)]
+)
 def test_intervals_cover(method, count):
     x = X[::3]
     y, p0, truth = decays(count, x=x)
@@ -171,11 +207,17 @@ def test_intervals_cover(method, count):
     found = fit.conf_int(method=method, resamples=199)
     for index, name in enumerate("akc"):
         assert coverage(found[name], truth[:, index]) == pytest.approx(95, abs=1.5)
-    assert fit[5].conf_int(method=method, resamples=199)["k"] == pytest.approx([end[5] for end in found["k"]], rel=1e-4)
+    assert fit[5].conf_int(method=method, resamples=199)["k"] == pytest.approx(
+        [end[5] for end in found["k"]], rel=1e-4
+    )
 
 
 @pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
-@pytest.mark.parametrize("method", ["bfgs", "lbfgs", "adam", optax.sgd(0.2, momentum=0.5)], ids=["bfgs", "lbfgs", "adam", "sgd"])
+@pytest.mark.parametrize(
+    "method",
+    ["bfgs", "lbfgs", "adam", optax.sgd(0.2, momentum=0.5)],
+    ids=["bfgs", "lbfgs", "adam", "sgd"],
+)
 def test_gradient_methods_reach_the_optimum_in_any_units(method):
     y, p0, _ = peaks(200)
     least = jf.fit(peak, X, y, p0)
@@ -183,7 +225,9 @@ def test_gradient_methods_reach_the_optimum_in_any_units(method):
         fit = jf.fit(peak, X, y * unit, p0 * [unit, 1, 1, unit], method=method)
         assert np.mean(fit.success & (fit.rss < least.rss * unit**2 * (1 + 1e-4))) >= 0.99
     capped = jf.fit(peak, X, y, p0, method=method, bounds={"a": (None, 90)})
-    np.testing.assert_allclose(capped.rss, jf.fit(peak, X, y, p0, bounds={"a": (None, 90)}).rss, rtol=1e-4)
+    np.testing.assert_allclose(
+        capped.rss, jf.fit(peak, X, y, p0, bounds={"a": (None, 90)}).rss, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("method", ["lm", "adam"])
@@ -191,5 +235,7 @@ def test_a_path_runs_from_the_start_to_the_optimum(method):
     (y,), _, _ = decays(1)
     fit = jf.fit(decay, X, y, [30, 3, 10], fixed={"c": 10}, method=method)
     path = np.column_stack(list(fit.path().values()))
-    assert path[0].tolist() == [30, 3, 10] and path[-1].tolist() == fit.popt.tolist() and len(path) > 4
+    assert (
+        path[0].tolist() == [30, 3, 10] and path[-1].tolist() == fit.popt.tolist() and len(path) > 4
+    )
     assert np.all(np.diff(jf.losses.rss(decay, X, y, path)) < 1e-9)

@@ -58,11 +58,15 @@ def test_nothing_that_a_model_reads_goes_stale(monkeypatch):
 
 def test_fresh_lambdas_lengths_and_batch_sizes_share_compilations(compilations):
     for gain in range(2, 102):
-        assert jf.fit(lambda x, a, gain=str(gain): a * np.cos(x) * int(gain), X, np.cos(X)).params["a"] == pytest.approx(1 / gain)
+        assert jf.fit(lambda x, a, gain=str(gain): a * np.cos(x) * int(gain), X, np.cos(X)).params[
+            "a"
+        ] == pytest.approx(1 / gain)
     assert len(compilations) == 1
     for length in range(10, 1000, 10):
         x = np.arange(length)
-        assert jf.fit(lambda x, a: a * np.cos(x) * 2, x, np.cos(x)).params["a"] == pytest.approx(0.5)
+        assert jf.fit(lambda x, a: a * np.cos(x) * 2, x, np.cos(x)).params["a"] == pytest.approx(
+            0.5
+        )
     assert len(compilations) <= 4
     y, p0, _ = decays(20_000)
     jf.fit(decay, X, y[:100], p0[:100])
@@ -102,7 +106,9 @@ def test_signatures():
     assert fit.names == ("a", "k", "c")
     assert_matches(fit, expected, 1e-6)
     assert_matches(jf.fit(lambda x, *p: decay(x, *p), X, y, p0), expected, 1e-6)
-    assert jf.fit("lambda*2^-x^2 + c", X, 3 * 2 ** -(X**2) + 1).params == pytest.approx({"lambda": 3, "c": 1})
+    assert jf.fit("lambda*2^-x^2 + c", X, 3 * 2 ** -(X**2) + 1).params == pytest.approx(
+        {"lambda": 3, "c": 1}
+    )
 
 
 KERNEL = np.array([0.2, 0.5, 0.3])
@@ -131,11 +137,17 @@ def test_models_that_look_along_x(model):
 def test_a_rate_constant_of_an_ode():
     def model(t, start, k):
         term = diffrax.ODETerm(lambda t, y, _: -k * y**2)
-        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0.0, 5.0, 0.05, start, saveat=diffrax.SaveAt(ts=t), max_steps=128).ys
+        return diffrax.diffeqsolve(
+            term, diffrax.Tsit5(), 0.0, 5.0, 0.05, start, saveat=diffrax.SaveAt(ts=t), max_steps=128
+        ).ys
 
     x = X[::4]
     y = 2 / (1 + 1.4 * x) + np.random.default_rng(0).normal(0, 0.01, 16)
-    assert_matches(jf.fit(model, x, y, [1.5, 1]), by_scipy(lambda t, a, k: a / (1 + a * k * t), x, y, [2, 1]), 1e-3)
+    assert_matches(
+        jf.fit(model, x, y, [1.5, 1]),
+        by_scipy(lambda t, a, k: a / (1 + a * k * t), x, y, [2, 1]),
+        1e-3,
+    )
 
 
 def test_a_model_that_cannot_be_traced_is_fitted_on_the_host(compilations):
@@ -161,19 +173,43 @@ def test_a_bug_in_a_model_keeps_its_own_error():
 def test_the_vectorised_functions_are_right_for_every_argument(dtype):
     random = np.random.default_rng(0)
     special = [0, 1, -1, 2, -2, 0.5, -3, np.inf, -np.inf, np.nan]
-    x = np.concatenate([special, random.normal(0, 3, 3000), np.linspace(-800, 800, 3001), random.choice([-1, 1], 3000) * 10 ** random.uniform(-30, 30, 3000)]).astype(dtype)
+    x = np.concatenate(
+        [
+            special,
+            random.normal(0, 3, 3000),
+            np.linspace(-800, 800, 3001),
+            random.choice([-1, 1], 3000) * 10 ** random.uniform(-30, 30, 3000),
+        ]
+    ).astype(dtype)
     eps, exact = np.finfo(dtype).eps, x.astype(np.float64)
-    theirs = {"exp": lambda x: np.exp(x).astype(dtype), "sin": np.sin, "cos": np.cos, "atan": np.arctan, "log": np.log}
+    theirs = {
+        "exp": lambda x: np.exp(x).astype(dtype),
+        "sin": np.sin,
+        "cos": np.cos,
+        "atan": np.arctan,
+        "log": np.log,
+    }
     if dtype == np.float64:
         theirs |= {"erf": scipy.special.erf, "erfc": scipy.special.erfc, "log1p": np.log1p}
     with jax.enable_x64(True), np.errstate(all="ignore"):
         for name, function in theirs.items():
-            found = jax.jit(lambda x, one, name=name: getattr(Elementary(one), name)(x))(x, dtype(1))
+            found = jax.jit(lambda x, one, name=name: getattr(Elementary(one), name)(x))(
+                x, dtype(1)
+            )
             expected = function(exact)
             # As good as the exact function of an argument that is off by a rounding or two.
-            slack = np.abs(exact) if name in ("sin", "cos") else np.abs(expected) * np.minimum(exact**2, 800) * (name == "erfc")
-            close = np.abs(found - expected) <= eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny
-            assert np.all(close | (found == expected) | (np.isnan(found) & np.isnan(expected))), name
+            slack = (
+                np.abs(exact)
+                if name in ("sin", "cos")
+                else np.abs(expected) * np.minimum(exact**2, 800) * (name == "erfc")
+            )
+            close = (
+                np.abs(found - expected)
+                <= eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny
+            )
+            assert np.all(close | (found == expected) | (np.isnan(found) & np.isnan(expected))), (
+                name
+            )
         base, power = np.meshgrid(x[:60], x[:60])
         found = jax.jit(lambda x, y, one: Elementary(one).pow(x, y))(base, power, dtype(1))
         np.testing.assert_allclose(found, base.astype(float) ** power, rtol=100 * eps)

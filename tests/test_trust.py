@@ -32,7 +32,9 @@ def test_a_fit_is_the_same_alone_and_anywhere_in_a_batch():
     order = np.random.default_rng(0).permutation(700)
     shuffled = jf.fit(peak, X, y[order], p0[order])
     alone = [jf.fit(peak, X, y[i], p0[i]) for i in order]
-    assert_matches(shuffled, (np.array([f.popt for f in alone]), np.array([errors(f) for f in alone])))
+    assert_matches(
+        shuffled, (np.array([f.popt for f in alone]), np.array([errors(f) for f in alone]))
+    )
 
 
 @quiet
@@ -44,7 +46,9 @@ def test_scipy_cannot_improve_a_success_from_a_wild_start(bounds):
     fit = jf.fit(peak, X, y, p0 * 10 ** random.uniform(-1, 1, p0.shape), bounds=bounds)
     assert fit.success.sum() > 40
     for i in np.flatnonzero(fit.success):
-        onward = scipy.optimize.least_squares(lambda p, i=i: peak(X, *p) - y[i], fit.popt[i], bounds=bounds, x_scale="jac", ftol=1e-14)
+        onward = scipy.optimize.least_squares(
+            lambda p, i=i: peak(X, *p) - y[i], fit.popt[i], bounds=bounds, x_scale="jac", ftol=1e-14
+        )
         assert fit.rss[i] - 2 * onward.cost < 1e-5 * fit.reduced_chi2[i]
 
 
@@ -53,7 +57,15 @@ def test_bad_fits_get_a_status_and_leave_the_others_alone(count):
     y, p0, _ = decays(count)
     sigma = np.ones_like(y)
     clean = jf.fit(decay, X, y, p0, sigma=sigma)
-    y[0], y[1, 3], y[2, 2:], sigma[3, 9], p0[4, 1], y[5], y[6] = np.nan, np.inf, np.nan, 0, -1e3, 7.3, 0
+    y[0], y[1, 3], y[2, 2:], sigma[3, 9], p0[4, 1], y[5], y[6] = (
+        np.nan,
+        np.inf,
+        np.nan,
+        0,
+        -1e3,
+        7.3,
+        0,
+    )
     y[7:20] = np.random.default_rng(0).normal(size=(13, 64))
     with pytest.warns(jf.FitWarning, match="2 NOT_FINITE, 2 TOO_FEW_POINTS, 1 BAD_SIGMA") as caught:
         fit = jf.fit(decay, X, y, p0, sigma=sigma)
@@ -73,7 +85,9 @@ def test_only_the_undetermined_parameters_lose_their_errors(fits):
     fit = jf.fit("a*exp(b - k*x) + c", X, y[fits], [90, 0.1, 1, 10])
     first = fit[0] if fit.shape else fit
     assert first.status is Status.UNDETERMINED and "a, b" in first.message
-    np.testing.assert_allclose(errors(first), [np.inf, np.inf, *by_scipy(decay, X, y[0], p0[0])[1][1:]], rtol=1e-4)
+    np.testing.assert_allclose(
+        errors(first), [np.inf, np.inf, *by_scipy(decay, X, y[0], p0[0])[1][1:]], rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("fits", [0, slice(None)], ids=["single", "batch"])
@@ -99,7 +113,9 @@ def test_a_start_of_zero_where_the_derivative_is_infinite():
 
     expected = by_scipy(model, X, y, [2.0])
     assert_matches(jf.fit(model, X, y, [1.0]), expected, 1e-5)
-    assert_matches(jf.fit("sqrt(d*x)", X, y, [0.0]), by_scipy(lambda x, d: np.sqrt(d * x), X, y, [2.0]), 1e-5)
+    assert_matches(
+        jf.fit("sqrt(d*x)", X, y, [0.0]), by_scipy(lambda x, d: np.sqrt(d * x), X, y, [2.0]), 1e-5
+    )
 
 
 @pytest.mark.parametrize("count", [40, 1000, 20_000])
@@ -115,7 +131,9 @@ def test_a_narrow_peak_is_found_within_bounds_and_with_a_partial_start():
     y = peak(x, *truth) + np.random.default_rng(0).normal(size=4000)
     expected = by_scipy(peak, x, y, truth)
     assert_matches(jf.fit(peak, x, y), expected, 1e-4)
-    assert_matches(jf.fit(peak, x, y, {"s": 2}, bounds={"m": (2000, 2500), "a": (0, None)}), expected, 1e-4)
+    assert_matches(
+        jf.fit(peak, x, y, {"s": 2}, bounds={"m": (2000, 2500), "a": (0, None)}), expected, 1e-4
+    )
 
 
 def test_several_peaks_and_a_sine_need_no_start():
@@ -124,7 +142,9 @@ def test_several_peaks_and_a_sine_need_no_start():
 
     x, truth = np.linspace(0, 100, 250), [9, 30, 2, 5, 71, 4, 2, 3.7, 1]
     y = model(x, *truth) + np.random.default_rng(0).normal(0, 0.3, 250)
-    assert jf.fit(model, x, y).rss == pytest.approx(((y - model(x, *by_scipy(model, x, y, truth)[0])) ** 2).sum())
+    assert jf.fit(model, x, y).rss == pytest.approx(
+        ((y - model(x, *by_scipy(model, x, y, truth)[0])) ** 2).sum()
+    )
 
 
 def test_more_starts_leave_a_local_minimum():

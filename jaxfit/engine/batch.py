@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -145,6 +146,14 @@ class Batch:
         return y
 
 
+@functools.cache
+def _square(size: int) -> np.ndarray:
+    """Where each correlation lies among the pairs; the diagonal points past them."""
+    places = np.full((size, size), -1)
+    places[np.tril_indices(size, -1)] = range(size * (size - 1) // 2)
+    return np.maximum(places, places.T)
+
+
 class Solution:
     """The results of k fits as one `(rows, k)` table, of which the attributes are views."""
 
@@ -225,9 +234,16 @@ class Solution:
 
     def covariance(self) -> np.ndarray:
         """`(k, p, p)`. A loose parameter has an infinite variance, and NaN beside it."""
-        stderr, (i, j) = self.stderr.T, np.tril_indices(self.n_free, -1)
-        matrix = np.ones((len(self), self.n_free, self.n_free))
-        matrix[:, i, j] = matrix[:, j, i] = self.pairs.T
+        stderr = self.stderr.T
+        if (
+            len(self) == 1 and self.n_free > 1 and stderr.max() < 1e150
+        ):  # the short way, for one plain fit
+            matrix = self.pairs[_square(self.n_free), 0]
+            matrix.flat[:: self.n_free + 1] = 1
+            return (matrix * stderr * stderr.T)[None]
+        matrix = np.concatenate([self.pairs.T, np.ones((len(self), 1))], axis=1)[
+            :, _square(self.n_free)
+        ]
         with np.errstate(invalid="ignore", over="ignore"):
             matrix *= stderr[:, :, None]
             matrix *= stderr[:, None, :]

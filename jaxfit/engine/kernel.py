@@ -14,7 +14,7 @@ from jaxfit.engine.plan import Plan
 from jaxfit.model.curves import Curve
 from jaxfit.model.elementary import Elementary
 from jaxfit.solvers import linearize, lm
-from jaxfit.solvers.linalg import Factoring, row, total, with_row
+from jaxfit.solvers.linalg import Factoring, row, row_sums, total, with_row
 from jaxfit.solvers.linearize import Points, Residuals
 from jaxfit.solvers.objectives import OBJECTIVES, SHAPES
 from jaxfit.solvers.verdict import Verdict, judge
@@ -131,7 +131,9 @@ def _load(
         return array[:, None] if plan.lanes and array.ndim == 1 else array
 
     def add_up(terms: Array) -> Array:
-        return total(terms) if plan.depth <= 4 else terms.sum(0)
+        if not plan.lanes:
+            return row_sums(terms[None])[0]
+        return total(terms) if plan.cpu else terms.sum(0)
 
     def read(block: Array) -> tuple[Array, Array | None, list[Array]]:
         values = piece(y, block) + across(piece(gaps, block))

@@ -12,7 +12,7 @@ from jaxfit.cache import Cache
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.kernel import Control, Spec, fit_chunk
 from jaxfit.engine.plan import Plan
-from jaxfit.engine.resident import DeviceRows
+from jaxfit.engine.staging import Staging
 
 _executables = Cache(128)
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -99,79 +99,21 @@ def launch(
 def chunk_tables(
     batch: Batch, spec: Spec, control: Control, settings: Settings, device: Any
 ) -> Iterator[tuple[slice, jax.Array]]:
-    """Each chunk's fits and its results, on the device. The next chunk reuses this one's buffers."""
+    """Each chunk's fits and its results, on the device. Wait for them before asking for more."""
     staging = Staging(batch, spec, device)
     function = functools.partial(fit_chunk, spec)
     for first in range(0, len(batch), spec.plan.chunk):
         settings.check_cancelled()
         fits = slice(first, min(first + spec.plan.chunk, len(batch)))
-        yield fits, call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
+        table = call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
+        if spec.plan.chunk == 1:
+            _wait_awake(table)
+        yield fits, table
+    staging.release()
 
 
-class Staging:
-    """A kernel's arguments: float64 buffers of its fixed shapes, refilled for each chunk."""
-
-    def __init__(self, batch: Batch, spec: Spec, device: Any) -> None:
-        self.batch, self.plan, self.device = batch, spec.plan, device
-        plan, n_points = spec.plan, batch.n_points
-        # Rows a power of two apart would share cache sets when a tile is turned.
-        width = plan.width + 8 * (plan.cpu and plan.lanes > 0)
-        self.copies: list[tuple[np.ndarray, Any]] = []
-
-        def buffer(array: Any, own: bool) -> Any:
-            if isinstance(array, DeviceRows) and not plan.cpu:
-                return array
-            if own:
-                self.copies.append((_aligned((plan.chunk, width)), array))
-                return self.copies[-1][0]
-            shared = np.zeros(plan.width, complex if array.dtype.kind == "c" else float)
-            shared[:n_points] = array
-            return shared
-
-        self.y = buffer(batch.y, True)
-        self.gaps = np.full(plan.width, np.nan)
-        self.gaps[:n_points] = 0 if batch.gaps is None else batch.gaps
-        self.sigma = None if batch.sigma is None else buffer(batch.sigma, batch.sigma.ndim == 2)
-        pairs = zip(batch.arrays, batch.curve.own, strict=True)
-        self.arrays = [
-            buffer(a, own) if own or batch.curve.pointwise else np.asarray(a) for a, own in pairs
-        ]
-        height = len(batch.params) + 2 * len(batch.free) * spec.bounded + (batch.scale is not None)
-        self.settings = _aligned((height, plan.chunk))
-
-    def fill(self, fits: slice, control: Control) -> tuple[Any, ...]:
-        batch, count, settings = self.batch, fits.stop - fits.start, self.settings
-        for buffer, source in self.copies:
-            buffer[:count, : batch.n_points] = source[fits]
-        row = len(batch.params)
-        settings[:row, :count] = batch.params[:, fits]
-        if batch.bounds is not None:
-            for side in batch.bounds:
-                for index in batch.free:
-                    settings[row, :count] = side[index, fits]
-                    row += 1
-        if batch.scale is not None:
-            settings[-1, :count] = batch.scale[fits]
-        if not batch.curve.pointwise and self.plan.lanes:
-            # Idle lanes still run the model, and a loop inside it might never end on stray values.
-            settings[:, count:] = settings[:, :1]
-            for buffer, _ in self.copies:
-                buffer[count:] = buffer[0]
-        header = np.array([count, *control[1:], *batch.numbers], float)
-        arguments = header, settings, self.y, self.gaps, self.sigma, self.arrays
-        if self.plan.cpu:
-            return arguments
-        with jax.enable_x64(True):
-            staged = jax.tree.map(
-                lambda a: a[fits].padded(self.plan.chunk) if isinstance(a, DeviceRows) else a,
-                arguments,
-            )
-            return jax.device_put(staged, self.device)
-
-
-def _aligned(shape: tuple[int, int]) -> np.ndarray:
-    """An unfilled array on a 64-byte boundary, which XLA reads in place instead of copying."""
-    size = shape[0] * shape[1]
-    raw = np.empty(size + 8)
-    skip = -raw.ctypes.data % 64 // 8
-    return raw[skip : skip + size].reshape(shape)
+def _wait_awake(result: jax.Array) -> None:
+    """A small fit ends sooner than a sleeping thread wakes, so poll for a moment first."""
+    for _ in range(2000):
+        if result.is_ready():
+            return

@@ -40,10 +40,10 @@ def padded(n_points: int, pointwise: bool, depth: int) -> int:
     return -(-n_points // depth) * depth
 
 
-def careful_plan(n_points: int, pointwise: bool) -> Plan:
-    depth = min(padded(n_points, pointwise, 8), 256 if n_points <= 1024 else 1024)
+def careful_plan(n_points: int, pointwise: bool, alone: bool) -> Plan:
+    depth = min(padded(n_points, pointwise, 32), 256)
     width = padded(n_points, pointwise, depth)
-    return Plan(0, max(1, min(64, 16384 // width)), depth, width, True)
+    return Plan(0, 1 if alone else max(1, min(128, 65536 // width)), depth, width, True)
 
 
 def cpu_plan(n_points: int, n_free: int, pointwise: bool) -> Plan:

@@ -14,6 +14,7 @@ from jaxfit.engine.launch import chunk_tables, launch, spec_for
 from jaxfit.solvers.lm import DAMPING
 from jaxfit.status import Status
 
+_PERFECT = 1e-26  # of RSS to the spread of y
 _MANY = 4096  # fits in a call, from which those that hold only noise are not pursued
 
 
@@ -33,7 +34,8 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
     """Levenberg-Marquardt from `batch.params`. Linear models need one step, and get a check."""
     if not uses_tiles(batch, settings):
         solution = solve_carefully(batch, settings, out)
-        _second_chances(batch, settings, solution, np.flatnonzero(_unsettled(solution)), False)
+        if len(batch) > 1 or not is_final(solution):
+            _second_chances(batch, settings, solution, np.flatnonzero(_unsettled(solution)), False)
         return solution
     solution, hard = solve_in_tiles(batch, settings, out)
     if len(hard):
@@ -46,6 +48,12 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
         solution.put(hard, onward)
         _second_chances(batch, settings, solution, hard[_unsettled(onward)], True)
     return solution
+
+
+def is_final(solution: Solution) -> bool:
+    """Whether a single careful fit needs nothing more: it converged, and is not perfect."""
+    status, rss, tss = solution.status[0], solution.rss[0], solution.tss[0]
+    return not status and tss > 0 and rss > _PERFECT * tss
 
 
 def uses_tiles(batch: Batch, settings: Settings) -> bool:
@@ -153,13 +161,18 @@ def _final_precision(batch: Batch, settings: Settings) -> str:
 
 def solve_carefully(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
     """One fit at a time, by QR and with geodesic acceleration."""
-    spec = spec_for(batch, plans.careful_plan(batch.n_points, batch.curve.pointwise), ("float64",))
-    exact = is_linear(batch)
-    steps, tol = settings.max_steps, 0 if exact else settings.tol * 0.05
-    control = Control(
-        0, batch.n_points, 0, steps, steps, 0, tol, 0 if exact else DAMPING, batch.known_variance
-    )
-    return launch(batch, spec, control, settings, devices.host_device(), out)
+    return launch(batch, *careful_call(batch, settings), settings, devices.host_device(), out)
+
+
+def careful_call(batch: Batch, settings: Settings) -> tuple[Spec, Control]:
+    steps = settings.max_steps
+    control = _control(batch, settings, Round(0, steps, 0, 0 if is_linear(batch) else 0.05), steps)
+    return _careful_spec(batch, settings), control
+
+
+def _careful_spec(batch: Batch, settings: Settings) -> Spec:
+    plan = plans.careful_plan(batch.n_points, batch.curve.pointwise, settings.n_fits == 1)
+    return spec_for(batch, plan, ("float64",))
 
 
 def assess(batch: Batch, settings: Settings) -> Solution:
@@ -173,7 +186,7 @@ def explore(batch: Batch, settings: Settings, steps: int) -> Solution:
     control = Control(0, batch.n_points, 0, steps, steps, 0, 1e-2, damping, batch.known_variance)
     if uses_tiles(batch, settings._replace(n_fits=2)):
         return run_tiles(batch, settings._replace(single_precision=False), control, rough=False)
-    spec = spec_for(batch, plans.careful_plan(batch.n_points, batch.curve.pointwise), ("float64",))
+    spec = _careful_spec(batch, settings)
     return launch(batch, spec, control, settings, devices.host_device())
 
 
@@ -258,7 +271,7 @@ def _test_for_kink(
 
 
 def _is_perfect(solution: Solution) -> np.ndarray:
-    return (solution.tss == 0) | (solution.rss <= 1e-26 * solution.tss)
+    return (solution.tss == 0) | (solution.rss <= _PERFECT * solution.tss)
 
 
 def _sweep_dust(batch: Batch, settings: Settings, solution: Solution, fits: np.ndarray) -> None:

@@ -17,6 +17,7 @@ _BLOCK_FITS = 32768
 _BLOCK_VALUES = 1 << 21
 _MIN_VALUES = 1 << 16  # less than this is not worth a thread
 _limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("threads", default=None)
+_pool = ThreadPoolExecutor(1024, "jaxfit")  # it starts a thread only when none is idle
 
 Result = TypeVar("Result")
 
@@ -94,9 +95,8 @@ def each_block(
         if count <= 1:
             drain(0, advance)
         else:
-            pool = ThreadPoolExecutor(count, "jaxfit")
             try:
-                running = {pool.submit(drain, worker, advance) for worker in range(count)}
+                running = {_pool.submit(drain, worker, advance) for worker in range(count)}
                 while running:
                     done, running = wait(running, 0.2, FIRST_EXCEPTION)
                     for future in done:
@@ -104,8 +104,6 @@ def each_block(
             except BaseException:
                 cancelled.set()
                 raise
-            finally:
-                pool.shutdown(wait=False)
     settings.check_cancelled()
     return [results[index] for index in range(len(blocks))]
 

@@ -62,7 +62,9 @@ class Elementary:
         # At the ends of the range that field means zero and infinity.
         shift = self.one * (1.5 * 2**bits + bias - 1)
         shifted = x * (1 / math.log(2)) + shift
-        power = lax.bitcast_convert_type(lax.bitcast_convert_type(shifted, integer) << bits, x.dtype)
+        power = lax.bitcast_convert_type(
+            lax.bitcast_convert_type(shifted, integer) << bits, x.dtype
+        )
         k, head = shifted - shift, math.floor(math.log(2) * 2 ** (bits - 11)) / 2 ** (bits - 11)
         r = (x - k * head) - k * float(_LOG_2 - Decimal(head))
         order = 6 if self.double else 3

@@ -276,7 +276,9 @@ def _read_signature(
     declared = signature
     if isinstance(function, functools.partial):
         declared, options = inspect.signature(function.func), set(function.keywords)
-    options |= {name for name, each in declared.parameters.items() if each.kind is each.KEYWORD_ONLY}
+    options |= {
+        name for name, each in declared.parameters.items() if each.kind is each.KEYWORD_ONLY
+    }
     names: list[str] = []
     keywords: list[str] = []
     defaults: dict[str, float] = {}

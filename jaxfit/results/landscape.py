@@ -138,7 +138,9 @@ class Landscape:
             batch.params[names.index(name)] = values
         for name, values in self.axes.items():
             batch.bounds[:, names.index(name)] = [[values.min()], [values.max()]]  # type: ignore[index]
-        ends = pipeline.minimize(batch, self._settings._replace(n_fits=1, single_precision=False))
+        ends = pipeline.minimize(
+            batch, self._settings._replace(n_fits=count, single_precision=False)
+        )
         cells = np.array(
             [
                 np.interp(ends.params[names.index(n)], np.sort(v), np.arange(len(v)))

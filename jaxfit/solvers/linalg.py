@@ -11,7 +11,7 @@ from which the Gauss-Newton step is R^-1 z, and the fall in cost that it predict
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +22,24 @@ from jax import Array, lax
 def total(terms: Iterable[Array]) -> Array:
     """A short sum, spelled out: XLA vectorises this across lanes, and a reduction it may not."""
     return functools.reduce(operator.add, terms)
+
+
+def row_sums(terms: Array) -> Array:
+    """The sum of each row of `(k, n)`, folded so that most additions are of whole vectors."""
+    for width in 32, 8:
+        if terms.shape[1] % width == 0 and terms.shape[1] <= 8 * width:
+            terms = total(
+                terms[:, first : first + width] for first in range(0, terms.shape[1], width)
+            )
+    return terms.sum(1)
+
+
+def stacked(rows: Sequence[Array]) -> Array:
+    """`jnp.stack`, but each row is computed once, in a loop of its own that vectorises."""
+    table = jnp.zeros((len(rows), *rows[0].shape), rows[0].dtype)
+    for index, values in enumerate(rows):
+        table = with_row(table, index, values)
+    return table
 
 
 def every(terms: Iterable[Array]) -> Array:
@@ -83,7 +101,7 @@ def triangularize(columns: Array, floor: Array | None = None) -> Array:
     def step(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         columns, upper = state
         column = row(columns, k)
-        dots = jnp.matmul(columns, column, precision=lax.Precision.HIGHEST)
+        dots = row_sums(columns * column)
         pivot = row(dots, k)
         dropped = pivot <= (0 if floor is None else row(floor, k))
         scale = jnp.where(dropped, 0, 1 / jnp.sqrt(pivot))
@@ -163,11 +181,19 @@ class Factoring(NamedTuple):
 
     def squares(self, matrix: Array) -> Array:
         """The squared norm of each column of A."""
-        return total(matrix * matrix) if self.stable else _entries(matrix, np.diagonal(_places(matrix)))
+        return (
+            total(matrix * matrix)
+            if self.stable
+            else _entries(matrix, np.diagonal(_places(matrix)))
+        )
 
     def gradient(self, matrix: Array) -> Array:
         """J'r, the way downhill."""
-        return total(matrix[:, :-1] * matrix[:, -1:]) if self.stable else _entries(matrix, _places(matrix)[:-1, -1])
+        return (
+            total(matrix[:, :-1] * matrix[:, -1:])
+            if self.stable
+            else _entries(matrix, _places(matrix)[:-1, -1])
+        )
 
     def factor(self, matrix: Array, ridge: Array | None = None, free: Array | None = None) -> Array:
         """[R z] for J'J + diag(`ridge`), without the columns that are not `free`."""

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.model.curves import Columns
-from jaxfit.solvers.linalg import row, total, triangularize, with_row
+from jaxfit.solvers.linalg import row, row_sums, stacked, total, triangularize, with_row
 from jaxfit.solvers.lm import Local
 from jaxfit.solvers.objectives import OBJECTIVES, Objective
 
@@ -114,7 +114,9 @@ def gram_by_blocks(residuals: Residuals, params: Array) -> Local:
 
     # Each turn fetches the next one's data. If every column read the whole tile itself, XLA 0.12
     # would take them for heavy work, and run them as separate, slower kernels.
-    def add(number: Array, state: tuple[Array, Array, Array, Block]) -> tuple[Array, Array, Array, Block]:
+    def add(
+        number: Array, state: tuple[Array, Array, Array, Block]
+    ) -> tuple[Array, Array, Array, Block]:
         products, sums, scratch, block = state
         value, *columns = evaluate(block)
         rows, terms = residuals.rows(block, value, columns)
@@ -128,7 +130,9 @@ def gram_by_blocks(residuals: Residuals, params: Array) -> Local:
     shapes = (len(first), lanes), (others, lanes), (size + others, depth, lanes)
     empty = tuple(jnp.zeros(shape, params.dtype) for shape in shapes)
     first_block = residuals.block(np.int32(0))
-    products, sums, *_ = lax.fori_loop(jnp.int32(0), jnp.int32(points.blocks), add, (*empty, first_block))
+    products, sums, *_ = lax.fori_loop(
+        jnp.int32(0), jnp.int32(points.blocks), add, (*empty, first_block)
+    )
     return residuals.local(products, products[-1], sums)
 
 
@@ -153,8 +157,8 @@ def triangle_by_blocks(residuals: Residuals, params: Array) -> Local:
         block = residuals.block(number)
         value, *columns = evaluate(block)
         rows, terms = residuals.rows(block, value, columns)
-        sums = _add_up(jnp.stack(terms)) if terms else jnp.zeros(0, params.dtype)
-        return triangularize(jnp.stack(rows)), sums
+        sums = row_sums(stacked(terms)) if terms else jnp.zeros(0, params.dtype)
+        return triangularize(stacked(rows)), sums
 
     def add(block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         upper, sums = of_block(block)
@@ -182,14 +186,11 @@ def bend(residuals: Residuals, params: Array, step: Array) -> Array:
         (*jacobian, change, _), _ = residuals.rows(
             block, value, [*columns, there(block)[0] - value]
         )
-        away = change - total(column * step[j] for j, column in enumerate(jacobian))
-        return pull + jnp.matmul(jnp.stack(jacobian), away, precision=lax.Precision.HIGHEST)
+        table = stacked([*jacobian, change])
+        away = table[-1] - total(table[j] * step[j] for j in range(len(step)))
+        return pull + row_sums(table[:-1] * away)
 
     return lax.fori_loop(np.int32(0), residuals.points.blocks, add, jnp.zeros_like(params))
-
-
-def _add_up(terms: Array) -> Array:
-    return jnp.matmul(terms, jnp.ones_like(terms[0]), precision=lax.Precision.HIGHEST)
 
 
 def _take(rows: Array, indices: np.ndarray) -> Array:
