@@ -1,8 +1,6 @@
 """`python -m jaxfit`."""
 
-import sys
-
-from jaxfit.cli import main
+from jaxfit.cli import run_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_process()

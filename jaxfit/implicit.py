@@ -70,7 +70,9 @@ def solve(
         columns = jnp.stack(jnp.broadcast_arrays(start, *(sides if pairs else ())), -2)
         free = tuple(index for index, name in enumerate(model.names) if name not in fixed)
         one = functools.partial(_solve_one, model, free, max_steps)
-        params, status = map_fits(one, x, y, sigma, where, axis, columns)
+        # On a CPU each fit stops when it is done; in lockstep all would wait for the slowest.
+        in_turn = jax.default_backend() == "cpu"
+        params, status = map_fits(one, x, y, sigma, where, axis, columns, in_turn)
     else:
         data = read_data(x, y, sigma, where, axis)
         result = fit_data(

@@ -1,15 +1,25 @@
 """The `jaxfit` command. JAX and pandas load only once the arguments are understood."""
 
+import gc
 import importlib
 import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from jaxfit.cli.arguments import parser
 from jaxfit.cli.terminal import Exit, tell
 from jaxfit.status import FitWarning
+
+
+def run_process() -> NoReturn:
+    """`main` as a whole process, of which collecting JAX's and pandas' objects would be a fifth."""
+    gc.set_threshold(1_000_000)
+    code = main()
+    gc.freeze()
+    sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

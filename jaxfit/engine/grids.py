@@ -151,7 +151,8 @@ def _direct(
     on_cpu = devices.is_cpu(settings.devices[0])
     n_rows, n_columns = out.shape
     wide = 128 if n_columns < 700 else 1024
-    tile = (1 if n_rows < 6 else (8192 if on_cpu else 1 << 20) // wide if n_rows >= 48 else 8, wide)
+    tall = (1 << (15 if on_cpu else 20)) // wide
+    tile = (1 if n_rows < 6 else tall if n_rows >= tall else 8, wide)
     width = padded(min(n_points, _MAX_POINTS), True, 1)
     depth = 4 if on_cpu else 32
     shape = tuple(map(len, columns.values()))

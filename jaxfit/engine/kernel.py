@@ -271,9 +271,7 @@ def _fit_tile(
         if not last:
             # A step within a standard error is safe to take unseen: the next stage looks at it.
             short = (
-                _within(state, goal, jnp.ones_like(goal.tol))
-                & (steps < control.budget)
-                & (state.predicted > 0)
+                lm.is_within(state, goal, 1.0) & (steps < control.budget) & (state.predicted > 0)
             )
             reached = jnp.where(short, state.trial, state.params)
             params = jnp.where(reached != start, reached, params)  # what stood still is not rounded
@@ -346,16 +344,14 @@ def _residuals(
     )
 
 
-def _within(state: lm.State, goal: lm.Goal, tol: Array) -> Array:
-    return state.gain <= lm.negligible(state.local.cost, jnp.zeros_like(tol), goal, tol)
-
-
 def _keep_going(
     control: Control, goal: lm.Goal, limit: Array, last: bool, state: lm.State, count: Array
 ) -> Array:
     done = state.done
     if not last:
-        done |= _within(state, goal, (_REACH * control.tol).astype(goal.tol.dtype)) & (count >= 0)
+        done |= lm.is_within(state, goal, (_REACH * control.tol).astype(goal.tol.dtype)) & (
+            count >= 0
+        )
     unfinished = jnp.sum(~done, dtype=np.int32)
     first = (count < 0) & (last | (limit > 0))
     return first | ((count >= 0) & (count < limit) & (unfinished > control.patience))

@@ -38,7 +38,7 @@ def fit_batch(
         plain = batch.replace(
             params=_reached(solution, batch), loss="squared", scale=None, known_variance=1.0
         )
-        robust.set_errors(batch, solution, assess(plain, settings))
+        robust.set_errors(batch, solution, _errors_at(plain, settings))
     if out is not None and solution is not out:
         out.put(slice(None), solution)
     return solution if out is None else out
@@ -54,10 +54,16 @@ def minimize(batch: Batch, settings: Settings, out: Solution | None = None) -> S
     return solution
 
 
-def assess(batch: Batch, settings: Settings) -> Solution:
+def _errors_at(batch: Batch, settings: Settings) -> Solution:
+    """The errors at `batch.params`, whether or not they are an optimum."""
     if streaming.is_long(batch):
         return streaming.solve(batch, settings._replace(max_steps=0))
-    return rounds.assess(batch, settings)
+    if not rounds.uses_tiles(batch, settings):
+        return rounds.assess(batch, settings)
+    solution = rounds.explore(batch, settings, 0)
+    if len(loose := np.flatnonzero(np.isinf(solution.stderr).any(0))):
+        solution.put(loose, rounds.assess(batch.take(loose), settings))
+    return solution
 
 
 def needs_search(batch: Batch) -> bool:

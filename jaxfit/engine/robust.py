@@ -77,10 +77,12 @@ def _least_absolute(batch: Batch, settings: Settings, solve: Solver) -> Solution
 
 def set_errors(batch: Batch, solution: Solution, unit: Solution) -> None:
     """Scale `unit`, which holds (J'J)^-1 at the solution, to the covariance of the robust fit."""
-    residuals = weighted_residuals(batch, solution.params)
-    factor, solution.variance[:] = error_factors(
-        batch.loss, residuals, solution.scale, solution.dof
-    )
+    factor, size = np.empty(len(batch)), max(1, (1 << 16) // batch.n_points)
+    for first in range(0, len(batch), size):  # in pieces that stay in the cache
+        fits = slice(first, first + size)
+        part = solution.take(fits)
+        residuals = weighted_residuals(batch.take(fits), part.params)
+        factor[fits], part.variance[:] = error_factors(batch.loss, residuals, part.scale, part.dof)
     with np.errstate(invalid="ignore"):
         solution.stderr[:] = np.where(np.isinf(unit.stderr), np.inf, unit.stderr * np.sqrt(factor))
     solution.pairs[:] = unit.pairs
@@ -98,17 +100,20 @@ def error_factors(
             sparsity = np.where(dof > 1, _sparsity(residuals, count, dof), np.inf)
             return sparsity**2 / 4, sparsity / 4
         # Huber (1981), section 7.6, with psi the derivative of half the cost.
+        unused = residuals != residuals
+        residuals = np.where(unused, 0, residuals)
         t = (residuals / scale[:, None]) ** 2
         if loss == "huber":
-            weight, slope = 1 / np.maximum(np.sqrt(t), 1), (t <= 1) + 0 * t
-        elif loss == "soft_l1":
-            weight, slope = (1 + t) ** -0.5, (1 + t) ** -1.5
+            squares, slope = np.minimum(t, 1), (t <= 1).astype(float)
         else:
-            weight, slope = 1 / (1 + t), (1 - t) / (1 + t) ** 2
-        mean = np.nansum(slope, 1) / count
-        spread = np.nansum((slope - mean[:, None]) ** 2, 1) / count
+            inverse = 1 / (1 + t)
+            squares = t * inverse * (1 if loss == "soft_l1" else inverse)
+            slope = inverse * (np.sqrt(inverse) if loss == "soft_l1" else (1 - t) * inverse)
+        slope[unused] = 0
+        mean = slope.sum(1) / count
+        spread = np.einsum("fn,fn->f", slope, slope) / count - mean**2
         correction = 1 + (count - dof) / count * spread / mean**2
-        factor = correction**2 * np.nansum((weight * residuals) ** 2, 1) / dof / mean**2
+        factor = correction**2 * squares.sum(1) * scale**2 / dof / mean**2
         usable = (dof > 0) & (mean > 0)
         return np.where(usable, factor, np.inf), np.where(usable, factor * mean, np.inf)
 

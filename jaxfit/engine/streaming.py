@@ -54,10 +54,10 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
 
 def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
     free, size = list(batch.free), len(batch.free)
-    blocks = [
-        slice(b.start * _PIECE, b.stop * _PIECE)
-        for b in split(-(-batch.n_points // _PIECE), _PIECE, settings)
-    ]
+    # Whole pieces are views of the data. Only the last, short one has to be padded.
+    whole = batch.n_points // _PIECE
+    blocks = [slice(b.start * _PIECE, b.stop * _PIECE) for b in split(whole, _PIECE, settings)]
+    blocks += [slice(whole * _PIECE, batch.n_points)] * (batch.n_points % _PIECE > 0)
 
     def over_pieces(work: Callable[[Batch, Settings], Any]) -> list[Any]:
         many = settings._replace(n_fits=2, single_precision=False, max_steps=0)
@@ -65,7 +65,7 @@ def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
             lambda block, settings: work(_pieces(batch.on_points(block)), settings), blocks, many
         )
 
-    counts, means, squares = np.array(over_pieces(_moments)).T
+    counts, means, squares = np.concatenate(over_pieces(_moments)).T
     count = counts.sum()
     mean = counts @ means / max(count, 1)
     tss = squares.sum() + counts @ (means - mean) ** 2
@@ -111,7 +111,7 @@ def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
     norm = np.sqrt(tss + count * mean**2) / (weight if 0 < weight < np.inf else 1.0)
     goal = lm.Goal(
         bounds,
-        max(settings.tol / 2, 1e-7),
+        max(settings.tol / 2, 1e-6),
         count - size,
         batch.known_variance,
         norm,
@@ -159,12 +159,19 @@ def _pieces(part: Batch) -> Batch:
     )
 
 
-def _moments(pieces: Batch, settings: Settings) -> tuple[float, float, float]:
-    y = pieces.used_y().ravel()
-    y = y if np.isfinite(y.sum()) else y[np.isfinite(y)]
-    mean = y.mean() if len(y) else 0.0
-    y -= mean
-    return len(y), mean, np.einsum("i,i->", y, y)
+def _moments(pieces: Batch, settings: Settings) -> list[tuple[float, float, float]]:
+    """The count, mean and sum of squares of y, in stretches that stay in the cache."""
+    moments = []
+    for first in range(0, len(pieces), 128):
+        part = pieces.take(slice(first, first + 128))
+        y = np.asarray(part.y, float).ravel()
+        if not all(np.isfinite(each).all() for each in (y, *part.x)):
+            y = part.used_y()
+            y = y[np.isfinite(y)]
+        mean = y.mean() if len(y) else 0.0
+        y = y - mean
+        moments.append((len(y), mean, np.einsum("i,i->", y, y)))
+    return moments
 
 
 def _cholesky(gram: np.ndarray) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from jaxfit.inputs.rows import Layout, RaggedRows, Rows, rows_of
 from jaxfit.model.trace import Predictors
 
 _STORES = ("h5py", "zarr", "dask")
+_STREAMED = 16 * MAX_WIDTH  # points, beyond which x and sigma are neither converted nor scanned
 _COPY_LIMIT = 1 << 16  # values; a small y is copied, so that its owner is free to reuse it
 
 
@@ -141,9 +142,10 @@ def read_x(x: Any, layout: Layout) -> tuple[Predictors, tuple[Rows | None, ...],
                 array = layout.points_last(np.asarray(array))
             array = array.reshape(layout.points)
         # A long x stays as it is stored: it will be streamed.
-        arrays.append(
-            array if array.size > 16 * MAX_WIDTH and array.ndim == 1 else np.array(array, float)
+        long = array.ndim == 1 and array.size > (
+            MAX_WIDTH if array.dtype == float and isinstance(array, np.ndarray) else _STREAMED
         )
+        arrays.append(array if long else np.array(array, float))
         own_x.append(rows)
     return (
         Predictors(tuple(arrays), tuple(r is not None for r in own_x), is_tuple),
@@ -204,7 +206,7 @@ def per_fit_x(shape: tuple[int, ...], layout: Layout) -> bool:
 
 def _shared(array: Any, name: str, layout: Layout) -> Any:
     """The flat values of an array that all fits share, or None if each fit has its own."""
-    if array.shape == layout.points and array.ndim == 1 and array.size > 16 * MAX_WIDTH:
+    if array.shape == layout.points and array.ndim == 1 and array.size > _STREAMED:
         return array
     if array.shape == layout.points:
         return np.array(array).ravel()
@@ -222,7 +224,7 @@ def _shared(array: Any, name: str, layout: Layout) -> Any:
 def _gaps(x: Predictors, points: tuple[int, ...]) -> np.ndarray | None:
     gaps = None
     for array, own in zip(x.arrays, x.own, strict=True):
-        if own or array.size > 16 * MAX_WIDTH or np.isfinite(array).all():
+        if own or array.size > _STREAMED or np.isfinite(array).all():
             continue
         marks = np.where(np.isfinite(array), 0, np.abs(array))
         if marks.shape[-len(points) :] == points:  # several predictors may be stacked either way

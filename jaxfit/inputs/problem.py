@@ -162,6 +162,8 @@ def engine_arrays(
             array = own if own.shape[1] == size else np.tile(own, size // own.shape[1])
         elif traced.curve.pointwise and array.shape != (size,):
             array = np.broadcast_to(array, shape).reshape(-1)
+        elif not traced.curve.pointwise and len(arrays) < len(own_x) * traced.takes_x:
+            array = np.asarray(array, float)
         arrays.append(array)
     return tuple(arrays)
 

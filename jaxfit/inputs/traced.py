@@ -1,5 +1,6 @@
 """Arguments that may be tracers: the same shapes as `fit` takes, checked without their values."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -84,8 +85,12 @@ def map_fits(
     where: Any,
     axis: Any,
     columns: Array,
+    in_turn: bool = False,
 ) -> Any:
-    """`function(data, columns)` for each fit of the batch of y and of `columns`, `(..., k, P)`."""
+    """`function(data, columns)` for each fit of the batch of y and of `columns`, `(..., k, P)`.
+
+    They go `in_turn`, or else all at once.
+    """
     y = as_floats(y)
     layout = layout_of(y.shape, axis)
     is_tuple = isinstance(x, tuple) and np.ndim(x[0]) > 0
@@ -123,13 +128,15 @@ def map_fits(
             columns,
         )
 
-    mapped = one
-    for _ in batch:
-        mapped = jax.vmap(mapped)
-    return mapped(
+    arguments = (
         by_fit(y),
         by_fit(as_floats(1.0 if sigma is None else sigma), "sigma"),
         by_fit(jnp.asarray(True if where is None else where, bool), "where"),
         [by_fit(each) for each, mine in zip(xs, own, strict=True) if mine],
         jnp.broadcast_to(columns, batch + columns.shape[-2:]),
     )
+    if not batch:
+        return one(*arguments)
+    flat = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), arguments)
+    results = jax.lax.map(lambda each: one(*each), flat) if in_turn else jax.vmap(one)(*flat)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)

@@ -89,10 +89,15 @@ def rounding(params: Array, squares: Array, goal: Goal) -> Array:
     return jnp.minimum(goal.resolution * (goal.size + parts), goal.resolution**0.25 * goal.size)
 
 
-def negligible(cost: Array, noise: Array, goal: Goal, tol: Array) -> Array:
+def negligible(cost: Array, noise: Any, goal: Goal, tol: Any) -> Array:
     """The gain of a step that is `tol` standard errors long, or is lost in rounding `noise`."""
     variance = jnp.minimum(cost / jnp.maximum(goal.dof, 1), goal.known_variance)
     return jnp.maximum(tol**2 * variance, noise**2)
+
+
+def is_within(state: State, goal: Goal, errors: Any) -> Array:
+    """Whether the optimum is expected within so many standard errors."""
+    return state.gain <= negligible(state.local.cost, 0.0, goal, errors)
 
 
 def free_to_move(params: Array, gradient: Array, goal: Goal) -> Array | None:
@@ -117,7 +122,9 @@ def absorb(state: State, local: Local, goal: Goal, factoring: Factoring) -> Stat
 
     clear = first | (fall > blur)
     agreement = jnp.where(clear | (state.predicted > blur), fall / state.predicted, 1)
-    relief = jnp.maximum(1 - (2 * agreement - 1) ** 3, 1 / 3 if factoring.stable else 1 / 10)
+    # The careful steps follow long curved valleys, where damping that falls fast only comes back.
+    hasty = is_within(state, goal, 1.0) if factoring.stable else True
+    relief = jnp.maximum(1 - (2 * agreement - 1) ** 3, jnp.where(hasty, 1 / 10, 1 / 3))
     raised = jnp.maximum(state.damping * state.growth, 1e-6 * (state.growth > 4) + 1e-30)
     damping = jnp.where(accept, state.damping * jnp.minimum(relief, 2), raised)
 
@@ -177,7 +184,9 @@ def propose(
 
     trial = params + step
     if bend is not None:
-        trial, predicted = _accelerate(state, step, predicted, upper, noise, goal, bend)
+        trial, predicted = _accelerate(
+            state._replace(gain=gain), step, predicted, upper, noise, goal, bend
+        )
     if goal.bounds is not None:
         inside = jnp.clip(trial, *goal.bounds)
         clipped = _predicted_fall(upper, ridge, inside - params)
@@ -218,6 +227,8 @@ def _accelerate(
     probe = PROBE * step
     # A short step is straight, and its sampled curvature is all rounding.
     wanted = (predicted > (1e5 * noise) ** 2) & (state.damping > 0) & ~state.done
+    # Nor is there need for it once nearly undamped steps succeed within a standard error.
+    wanted &= ~(is_within(state, goal, 1.0) & (predicted > 0.9 * state.gain) & (state.idle == 0))
     if goal.bounds is not None:
         wanted &= every(jnp.clip(state.params + step, *goal.bounds) == state.params + step)
     pull = lax.cond(wanted, bend, lambda params, _: jnp.zeros_like(params), state.params, probe)

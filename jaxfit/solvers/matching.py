@@ -43,11 +43,7 @@ def best_match(
         own.append((basis[i] * offset).sum(0))
         offset = offset - own[i] * basis[i]
 
-    known = jnp.isfinite(y)
-    mean = jnp.where(known, y, 0).sum(1, keepdims=True) / known.sum(1, keepdims=True)
-    *along, across = jnp.einsum(
-        "bnk,fn->bkf", jnp.stack([*basis, offset]) * weight[:, None], jnp.where(known, y, mean)
-    )
+    *along, across = jnp.einsum("bnk,fn->bkf", jnp.stack([*basis, offset]) * weight[:, None], y)
     best = jnp.argmin(
         total([(offset**2).sum(0)[:, None] - 2 * across, *(-(a**2) for a in along)]), axis=0
     )

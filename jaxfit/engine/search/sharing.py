@@ -14,7 +14,7 @@ from jaxfit.solvers.matching import best_match
 from jaxfit.status import Status
 
 SAMPLE = 48  # fits that the guide is learnt from
-_EXAMPLES = 24
+_EXAMPLES = 16
 _FEW = 256  # up to this many fits in a call, each is searched thoroughly
 _SOME = 2048  # and up to this many, each at least quickly
 
@@ -39,7 +39,7 @@ def learn(samples: Sequence[Batch], settings: Settings) -> Guide | None:
             first = search(batch.take(slice(0, 2)), settings, THOROUGH)
             known = np.nan_to_num(first.params)
         solution = search(batch, settings, QUICK, known)
-        _retry(batch, settings, solution, _worst_first(solution, 1.0, 1.0, 0), THOROUGH, 2, known)
+        _retry(batch, settings, solution, _worst_first(solution), THOROUGH, 2, known)
         found.append(solution.table)
     every = Solution(np.concatenate(found, axis=1), solution.n_params, solution.n_free)
     good = every.take(
@@ -73,7 +73,7 @@ def fit_without_start(
             batch,
             settings,
             solution,
-            _worst_first(solution, *guide[1:], 0),
+            _worst_first(solution),
             THOROUGH,
             16,
             guide.examples,
@@ -83,31 +83,28 @@ def fit_without_start(
             batch.replace(params=_matched(batch, settings, guide.examples)), settings, out
         )
         for effort, group in (QUICK, 16), (THOROUGH, 2):
-            suspects = _worst_first(solution, *guide[1:], 8)
+            suspects = _worst_first(solution, guide)
+            if not len(suspects):
+                break
             suspects = suspects[~rounds.only_noise(batch.take(suspects), solution.take(suspects))]
             _retry(batch, settings, solution, suspects, effort, group, guide.examples)
     return solution
 
 
-def _worst_first(
-    solution: Solution, variance: float, unexplained: float, threshold: float
-) -> np.ndarray:
-    """Fits that failed, or that leave more than `threshold` times what is typical."""
+def _worst_first(solution: Solution, guide: Guide | None = None) -> np.ndarray:
+    """The fits that could be improved. With a guide, only those that failed or stand out from it."""
+    variance, unexplained = guide[1:] if guide else (1.0, 1.0)
     with np.errstate(all="ignore"):
         excess = solution.cost / (solution.dof * variance)
-        badness = (
-            np.where(excess > 2, excess, excess**4 / 8)
-            * solution.rss
-            / (solution.tss * unexplained)
-        )
-    failed = (solution.status != Status.CONVERGED) & (solution.status < Status.TOO_FEW_POINTS)
-    badness = np.where(np.isnan(solution.cost), np.inf, np.nan_to_num(badness))
-    suspects = np.flatnonzero(
-        (failed | (badness > threshold))
-        & (solution.tss > 0)
-        & (solution.status < Status.TOO_FEW_POINTS)
-    )
-    return suspects[np.argsort(-badness[suspects], kind="stable")]
+        share = solution.rss / (solution.tss * unexplained)
+        suspect = (solution.tss > 0) & (solution.status < Status.TOO_FEW_POINTS)
+        if guide:
+            # Noisier data raise the first of these alone, and a weaker signal the second.
+            unlikely = (excess > 1 + 8 * np.sqrt(2 / solution.dof)) & (share > 1.5)
+            suspect &= (solution.status != Status.CONVERGED) | unlikely | (share > 25)
+        suspects = np.flatnonzero(suspect)
+        badness = np.nan_to_num((excess * share)[suspects], nan=np.inf)
+    return suspects[np.argsort(-badness, kind="stable")]
 
 
 def _retry(
@@ -163,6 +160,10 @@ def _matched(batch: Batch, settings: Settings, examples: np.ndarray) -> np.ndarr
     for first in range(0, len(batch), chunk):
         count = min(chunk, len(batch) - first)
         y[:count] = batch.y[first : first + count]
+        if len(holed := np.flatnonzero(~np.isfinite(np.einsum("fn->f", y)))):
+            known = np.isfinite(y[holed])
+            mean = y[holed].sum(1, where=known) / np.maximum(known.sum(1), 1)
+            y[holed] = np.where(known, y[holed], mean[:, None])
         found = call(
             key, function, settings.devices[0], False, batch.numbers, arrays, examples, weight, y
         )
