@@ -8,7 +8,7 @@ import numpy as np
 from jaxfit.engine import coupled, devices, pipeline, rounds, streaming
 from jaxfit.engine.batch import Batch, Selection, Settings, Solution
 from jaxfit.engine.resident import DeviceRows, DeviceSolution
-from jaxfit.engine.search import sharing
+from jaxfit.engine.search import flatness, sharing
 from jaxfit.engine.workers import each_block, split
 from jaxfit.inputs.problem import Problem
 from jaxfit.model.canonical import preferred
@@ -36,6 +36,12 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
         )
         if problem.model.canonical or problem.model.parts:
             _make_canonical(problem, batch, settings, found)
+        if (
+            batch.loss == "squared"
+            and pipeline.needs_search(batch)
+            and not streaming.is_long(batch)
+        ):
+            flatness.mark_flat(batch, settings, found)
         if not in_place:
             solution.put(block, found)
 

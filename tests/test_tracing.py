@@ -198,11 +198,8 @@ def test_the_vectorised_functions_are_right_for_every_argument(dtype):
             )
             expected = function(exact)
             # As good as the exact function of an argument that is off by a rounding or two.
-            slack = (
-                np.abs(exact)
-                if name in ("sin", "cos")
-                else np.abs(expected) * np.minimum(exact**2, 800) * (name == "erfc")
-            )
+            slope = {"sin": 1, "cos": 1, "erfc": np.exp(-(exact**2))}.get(name, 0)
+            slack = np.abs(exact * slope)
             close = (
                 np.abs(found - expected)
                 <= eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny

@@ -1,8 +1,10 @@
 """Statuses are true, and answers do not depend on what they should not."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.stats
 from problems import X, assert_matches, by_scipy, decay, decays, errors, peak, peaks
 
 import jaxfit as jf
@@ -151,3 +153,22 @@ def test_more_starts_leave_a_local_minimum():
     y = peak(X, 50, 4, 0.2, 0) + peak(X, 15, 1, 0.2, 0)
     assert jf.fit(peak, X, y, [10, 1, 0.2, 0]).params["m"] == pytest.approx(1, abs=0.01)
     assert jf.fit(peak, X, y, [10, 1, 0.2, 0], starts=10).params["m"] == pytest.approx(4, abs=0.01)
+
+
+@quiet
+def test_a_search_through_noise_claims_no_position():
+    noise = np.random.default_rng(0).normal(size=(60, 64))
+    fit = jf.fit(peak, X, noise + peak(X, np.repeat([0, 3], 30)[:, None], 2, 0.4, 0))
+    assert np.isinf(fit.stderr["m"][:30]).mean() > 0.9 and fit.success[30:].all()
+    assert np.isfinite(fit.stderr["c"][:30]).mean() > 0.5
+    assert jf.fit("a*exp(-k*x)", X, 10 + noise[0]).success  # constant data do tell that k is 0
+
+
+@quiet
+def test_flat_dose_response_curves_have_no_confident_ec50(reference):
+    table = pd.read_csv(reference / "tox21_era.csv").assign(dose=lambda t: 10 ** t["logc"])
+    fit = jf.fit_table(jf.models.dose_response, table, x="dose", y="resp", by="spid")
+    chance = scipy.stats.f.sf(fit.r2 / 3 / ((1 - fit.r2) / fit.dof), 3, fit.dof)
+    assert fit.shape == (186,) and (chance > 0.01).sum() > 90
+    assert not np.any((chance > 0.01) & (fit.stderr["ec50"] < fit.params["ec50"]))
+    assert fit.success[chance < 1e-6].mean() > 0.5  # many of the others reach no plateau

@@ -226,6 +226,7 @@ def _second_chances(
     if restart:  # the fast tiles may have strayed where the careful steps would not
         solution.keep_better(failed, solve_carefully(batch.take(failed), settings))
     stuck = failed[np.isin(solution.status[failed], (Status.UNDETERMINED, Status.STALLED))]
+    settings = settings._replace(tol=0.0)  # what is left is too delicate to stop early
     if len(stuck):
         # A start of zero, or two equal components, can be a saddle that no gradient leaves.
         rest, moving = batch.take(stuck), list(batch.free[: batch.moving])

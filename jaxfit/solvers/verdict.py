@@ -31,10 +31,14 @@ def judge(
     free = lm.free_to_move(params, factoring.gradient(matrix), goal)
     projected = upper if free is None else factoring.factor(matrix, None, free)
     gain = total(projected[:moving, -1] ** 2)
-    stationary = gain <= lm.negligible(cost, 4 * noise, goal, tol)
+    allowed = lm.negligible(cost, 4 * noise, goal, tol)
 
     size = len(params) if moving is None else moving
     covariance, loose, rank = unit_covariance(upper[:size, :size], squares[:size], factoring)
+    if goal.bounds is not None:
+        pull = _pull_from_bounds(params, upper, projected, goal.bounds, size)
+        gain += total(jnp.where(free[:size] | (pull == 0), 0, pull**2 * diagonal(covariance)))  # type: ignore[index]
+    stationary = gain <= allowed
     dof = goal.dof + (size - rank)
     estimate = jnp.where(dof > 0, cost / dof, np.inf)
     variance = jnp.where(jnp.isfinite(goal.known_variance), goal.known_variance, estimate)
@@ -59,6 +63,20 @@ def judge(
     return Verdict(
         status, stderr, covariance * inverse * inverse[:, None], dof, variance, projected
     )
+
+
+def _pull_from_bounds(
+    params: Array, upper: Array, projected: Array, bounds: tuple[Array, Array], size: int
+) -> Array:
+    """The gradient that is left after the free parameters' step, where it points off a bound.
+
+    With correlated parameters, that last small step can turn the gradient around.
+    """
+    step = back_substitute(projected[:size], projected[:size, -1])
+    left = upper[:size, -1] - total(upper[:size, j] * step[j] for j in range(size))
+    pull = total(upper[:size, :size] * left[:, None])
+    room = jnp.where(pull > 0, params[:size] < bounds[1][:size], params[:size] > bounds[0][:size])
+    return jnp.where(room, pull, 0)
 
 
 def unit_covariance(

@@ -67,6 +67,15 @@ def best_start(batch: Batch, settings: Settings, known: np.ndarray) -> np.ndarra
     return np.take_along_axis(scored.params, scored.cost.argmin(1)[None, :, None], 2)[:, :, 0]
 
 
+def arbitrary_costs(batch: Batch, settings: Settings, count: int) -> np.ndarray:
+    """`(fits, count)`: the cost of random shapes, each with its linear parameters solved for."""
+    linear, source = batch.linear(batch.missing), Candidates(batch)
+    params = np.repeat(batch.params[:, :, None], count, axis=2)
+    for index in batch.missing:
+        params[index] = 0 if index in linear else source.draw(index, count)
+    return _tried(batch, settings, params, linear, 1).cost
+
+
 def _evolve(batch: Batch, settings: Settings, effort: Effort, known: np.ndarray | None) -> Leaders:
     linear = batch.linear(batch.missing)
     unknown = [index for index in batch.missing if index not in linear]
