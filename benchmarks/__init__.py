@@ -1,1 +1,1 @@
-"""Speed and accuracy beside other packages. Run a module from the checkout, with nothing else running."""
+"""Speed and accuracy beside other packages. Run each module with nothing else running."""

@@ -179,7 +179,14 @@ SIGMA = np.linspace(1, 3, 64)
 ONE_RATE = DECAY._replace(ranges=[(50, 150), (1.2, 1.2), (5, 15)])
 CASES = [
     *(
-        Case(f"{name} ({len(w.ranges)} parameters, {w.n_points} points)", fitting(w.model, w.x), looping(w.model, w.x), work=w, most=10**8 // w.n_points, peer_fits=50)
+        Case(
+            f"{name} ({len(w.ranges)} parameters, {w.n_points} points)",
+            fitting(w.model, w.x),
+            looping(w.model, w.x),
+            work=w,
+            most=10**8 // w.n_points,
+            peer_fits=50,
+        )
         for name, w in ALL.items()
     ),
     Case("float32", fitting(dtype="float32"), looping()),
@@ -190,27 +197,105 @@ CASES = [
     Case("x per fit", fitting(x=lambda y: X + 0 * y), looping()),
     Case("2% bad curves", fitting(), looping(check_finite=False), change=with_bad_curves),
     *(
-        Case(f"no start, {name}", fitting(w.model, w.x, start=False), looping(w.model, w.x), "curve_fit, good starts", w)
+        Case(
+            f"no start, {name}",
+            fitting(w.model, w.x, start=False),
+            looping(w.model, w.x),
+            "curve_fit, good starts",
+            w,
+        )
         for name, w in list(ALL.items())[:3]
     ),
-    *(Case(f"{loss} loss, given scale", fitting(loss=loss, scale=3), looping(method="trf", loss=loss, f_scale=3), peer_fits=30) for loss in ("huber", "soft_l1", "cauchy")),
-    Case("huber loss, estimated scale", fitting(loss="huber"), looping(method="trf", loss="huber", f_scale=3), most=10_000, peer_fits=30),
-    Case("absolute loss", fitting(loss="absolute"), minimizing(lambda y, m: np.abs(y - m).sum(), "Nelder-Mead"), "Nelder-Mead loop", most=10_000, peer_fits=20),
-    Case(
-        "poisson loss, spot", fitting(SPOT.model, SPOT.x, loss="poisson"), minimizing(lambda y, m: (m - y * np.log(m)).sum(), "BFGS", SPOT),
-        "BFGS loop", SPOT._replace(noise=0), peer_fits=20, change=lambda y: np.random.default_rng(0).poisson(y),
+    *(
+        Case(
+            f"{loss} loss, given scale",
+            fitting(loss=loss, scale=3),
+            looping(method="trf", loss=loss, f_scale=3),
+            peer_fits=30,
+        )
+        for loss in ("huber", "soft_l1", "cauchy")
     ),
-    *(Case(f"method {method}", fitting(method=method), minimizing(squares, "BFGS"), "BFGS loop", most=10_000, peer_fits=20) for method in ("bfgs", "lbfgs", "adam")),
-    Case("straight line", fitting(jf.models.line, start=False), line_by_numpy, "NumPy closed form", peer_fits=0),
+    Case(
+        "huber loss, estimated scale",
+        fitting(loss="huber"),
+        looping(method="trf", loss="huber", f_scale=3),
+        most=10_000,
+        peer_fits=30,
+    ),
+    Case(
+        "absolute loss",
+        fitting(loss="absolute"),
+        minimizing(lambda y, m: np.abs(y - m).sum(), "Nelder-Mead"),
+        "Nelder-Mead loop",
+        most=10_000,
+        peer_fits=20,
+    ),
+    Case(
+        "poisson loss, spot",
+        fitting(SPOT.model, SPOT.x, loss="poisson"),
+        minimizing(lambda y, m: (m - y * np.log(m)).sum(), "BFGS", SPOT),
+        "BFGS loop",
+        SPOT._replace(noise=0),
+        peer_fits=20,
+        change=lambda y: np.random.default_rng(0).poisson(y),
+    ),
+    *(
+        Case(
+            f"method {method}",
+            fitting(method=method),
+            minimizing(squares, "BFGS"),
+            "BFGS loop",
+            most=10_000,
+            peer_fits=20,
+        )
+        for method in ("bfgs", "lbfgs", "adam")
+    ),
+    Case(
+        "straight line",
+        fitting(jf.models.line, start=False),
+        line_by_numpy,
+        "NumPy closed form",
+        peer_fits=0,
+    ),
     Case("convolution", fitting(blurred), looping(blurred)),
-    Case("global fit", fitting(shared=["k"]), stacked_by_scipy, "sparse least_squares", ONE_RATE, peer_fits=100),
-    Case("profile intervals", fitting(then=lambda f: f.conf_int(method="profile")), each(profile_by_lmfit), "lmfit loop", most=10_000, peer_fits=5),
-    Case("bootstrap intervals", fitting(then=lambda f: f.conf_int(method="bootstrap", resamples=199)), each(bootstrap_by_scipy), most=10_000, peer_fits=5),
-    Case("jf.curve_fit in a loop", each(lambda y, p0: jf.curve_fit(MODEL, X, y, p0)), each(lambda y, p0: scipy.optimize.curve_fit(MODEL, X, y, p0)), most=10_000),
+    Case(
+        "global fit",
+        fitting(shared=["k"]),
+        stacked_by_scipy,
+        "sparse least_squares",
+        ONE_RATE,
+        peer_fits=100,
+    ),
+    Case(
+        "profile intervals",
+        fitting(then=lambda f: f.conf_int(method="profile")),
+        each(profile_by_lmfit),
+        "lmfit loop",
+        most=10_000,
+        peer_fits=5,
+    ),
+    Case(
+        "bootstrap intervals",
+        fitting(then=lambda f: f.conf_int(method="bootstrap", resamples=199)),
+        each(bootstrap_by_scipy),
+        most=10_000,
+        peer_fits=5,
+    ),
+    Case(
+        "jf.curve_fit in a loop",
+        each(lambda y, p0: jf.curve_fit(MODEL, X, y, p0)),
+        each(lambda y, p0: scipy.optimize.curve_fit(MODEL, X, y, p0)),
+        most=10_000,
+    ),
     Case("jf.fit_table, ragged", table_by_jaxfit, table_by_pandas, "groupby.apply"),
-    Case("jf.fit_xarray", labelled(lambda a, p0: jf.fit_xarray(MODEL, a, dim="t", p0=p0)), labelled(lambda a, p0: a.curvefit("t", MODEL, p0=p0)), "DataArray.curvefit"),
+    Case(
+        "jf.fit_xarray",
+        labelled(lambda a, p0: jf.fit_xarray(MODEL, a, dim="t", p0=p0)),
+        labelled(lambda a, p0: a.curvefit("t", MODEL, p0=p0)),
+        "DataArray.curvefit",
+    ),
     Case("jf.solve under jit", solving, looping(), most=10_000),
-]  # fmt: skip
+]
 
 
 def main(words):

@@ -19,7 +19,7 @@ from benchmarks.workloads import HEADLINE
 
 
 def first_call_and_memory(name, count):
-    """In a fresh process: seconds for a first call, and a large call's MB beyond inputs and results."""
+    """In a fresh process: seconds for a first call, and a large call's working memory in MB."""
     work = HEADLINE[name]
     y, p0 = work.draw(count)
     fit = jf.fit
@@ -120,17 +120,25 @@ def main():
         if on_gpu:
             with jax.enable_x64(True):
                 there = jax.device_put(y)
-            call = lambda w=work, a=(there, p0): jax.block_until_ready(
-                jf.fit(w.model, w.x, *a).on_device()
-            )  # noqa: E731
+
+            def call(work=work, there=there, p0=p0):
+                return jax.block_until_ready(jf.fit(work.model, work.x, there, p0).on_device())
+
             resident = [rate(count / seconds(call))]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             first, memory = fresh.submit(first_call_and_memory, name, count).result()
         row(
-            name, f"{count:,}", rate(speed), f"{times(speed / loop)} ({rate(loop)}/s)",
-            f"{times(speed / mapped)} ({rate(mapped)}/s)", f"{first:.1f} s", f"{max(memory, 0):.0f} MB",
-            f"{distance:.0e}", f"{differ:.3%}", *resident,
-        )  # fmt: skip
+            name,
+            f"{count:,}",
+            rate(speed),
+            f"{times(speed / loop)} ({rate(loop)}/s)",
+            f"{times(speed / mapped)} ({rate(mapped)}/s)",
+            f"{first:.1f} s",
+            f"{max(memory, 0):.0f} MB",
+            f"{distance:.0e}",
+            f"{differ:.3%}",
+            *resident,
+        )
     mean = np.prod([ratios[name] for name in ("decay", "peak", "spot")]) ** (1 / 3)
     print(f"\nGeometric mean over decay, peak and spot: {times(mean)} the scipy loop.")
     return 0 if agreed else "The answers do not agree."

@@ -108,7 +108,10 @@ def python(*arguments):
 
 
 def faithful_command():
-    script = f"import pandas, scipy.optimize as o; f = pandas.read_csv({str(FAITHFUL)!r}); o.curve_fit(lambda x, a, b: a*x + b, f.eruptions, f.waiting)"
+    script = (
+        f"import pandas, scipy.optimize as o; f = pandas.read_csv({str(FAITHFUL)!r}); "
+        "o.curve_fit(lambda x, a, b: a*x + b, f.eruptions, f.waiting)"
+    )
     return python(
         "-m", "jaxfit", "fit", FAITHFUL, "--x", "eruptions", "--y", "waiting", "--model", "line"
     ), {"a scipy script": python("-c", script)}

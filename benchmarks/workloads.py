@@ -79,28 +79,45 @@ HEADLINE = {
     "peaks": Workload(lorentzians, np.linspace(0, 30, 512), on_a_line(8, 15, 22), 2, 0.03),
 }
 OTHERS = {
-    "saturation": Workload(lambda xp: lambda x, v, k: v * x / (k + x), np.geomspace(0.1, 20, 8), [(50, 150), (1, 4)], 2),
+    "saturation": Workload(
+        lambda xp: lambda x, v, k: v * x / (k + x), np.geomspace(0.1, 20, 8), [(50, 150), (1, 4)], 2
+    ),
     "logistic": Workload(
         lambda xp: lambda x, a, k, m, c: a / (1 + xp.exp(-k * (x - m))) + c,
-        np.linspace(0, 10, 48), [(50, 150), (1, 2), (4, 6), (5, 15)], 2,
+        np.linspace(0, 10, 48),
+        [(50, 150), (1, 2), (4, 6), (5, 15)],
+        2,
     ),
     "two decays": Workload(
         lambda xp: lambda x, a, s, b, t, c: a * xp.exp(-x / s) + b * xp.exp(-x / t) + c,
-        np.linspace(0, 20, 64), [(80, 120), (0.5, 0.8), (40, 80), (4, 6), (5, 15)], 0.5,
+        np.linspace(0, 20, 64),
+        [(80, 120), (0.5, 0.8), (40, 80), (4, 6), (5, 15)],
+        0.5,
     ),
     "Hill": Workload(
         lambda xp: lambda x, a, k, h, c: c + a / (1 + (k / x) ** h),
-        np.geomspace(0.01, 100, 32), [(80, 120), (0.5, 2), (0.8, 2), (5, 15)], 2,
+        np.geomspace(0.01, 100, 32),
+        [(80, 120), (0.5, 2), (0.8, 2), (5, 15)],
+        2,
     ),
     "damped cosine": Workload(
         lambda xp: lambda x, a, k, w, f, c: a * xp.exp(-k * x) * xp.cos(w * x + f) + c,
-        np.linspace(0, 10, 200), [(50, 150), (0.2, 0.4), (2, 4), (0.3, 1), (5, 15)], 2, 0.05,
+        np.linspace(0, 10, 200),
+        [(50, 150), (0.2, 0.4), (2, 4), (0.3, 1), (5, 15)],
+        2,
+        0.05,
     ),
-    "erf edge": Workload(edge, np.linspace(0, 10, 100), [(50, 150), (4, 6), (0.8, 1.5), (5, 15)], 2),
+    "erf edge": Workload(
+        edge, np.linspace(0, 10, 100), [(50, 150), (4, 6), (0.8, 1.5), (5, 15)], 2
+    ),
     "log-normal": Workload(
         lambda xp: lambda x, a, m, s: a * xp.exp(-((xp.log(x / m) / s) ** 2)),
-        np.linspace(0.1, 20, 4000), [(50, 150), (3, 6), (0.4, 0.8)], 5,
+        np.linspace(0.1, 20, 4000),
+        [(50, 150), (3, 6), (0.4, 0.8)],
+        5,
     ),
-    "six peaks": Workload(lorentzians, np.linspace(0, 50, 1000), on_a_line(7, 14, 21, 28, 35, 42), 2, 0.01),
-}  # fmt: skip
+    "six peaks": Workload(
+        lorentzians, np.linspace(0, 50, 1000), on_a_line(7, 14, 21, 28, 35, 42), 2, 0.01
+    ),
+}
 ALL = HEADLINE | OTHERS

@@ -51,7 +51,7 @@ def fit(
         model: a function `f(x, a, b, ...)`, a formula, or a `Model`.
         x: shared by all fits, or of y's shape. A tuple holds several predictors.
         y: points lie along `axis`, and every other axis is the batch. NaN marks a missing point.
-        p0: starts, as a dict by name or an array `(..., n_params)`. What is missing is searched for.
+        p0: starts, as a dict by name or an array `(..., n_params)`. Missing ones are searched for.
         sigma: the standard deviation of each point.
         absolute_sigma: whether `sigma` fixes the size of the errors, and not only the weights.
         where: True for the points to use.

@@ -131,7 +131,7 @@ def _solve_one(
         return state.params, jnp.where(dof < 0, Status.TOO_FEW_POINTS, status).astype(dtype)
 
     def condition(params: Array) -> Array:
-        """Zero at the optimum: the gradient, or for a parameter pressed on a bound, its distance."""
+        """Zero at the optimum: the gradient, or the distance to a bound that holds."""
         value, *slopes = at(params)(arrays)
         jacobian = jnp.stack(slopes)
         residual = (y - jnp.where(data.used, value, 0)) * weight**2
@@ -147,7 +147,7 @@ def _solve_one(
 
 
 def _solve_linear(apply: Any, right: Array) -> Array:
-    """With the full Hessian, not J'J, and equilibrated so that the parameters' units do not matter."""
+    """With the full Hessian, not J'J, and equilibrated so that units do not matter."""
     hessian = jax.jacfwd(apply)(jnp.zeros_like(right))
     scale = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)) ** -0.5)
     return scale * jnp.linalg.solve(hessian * scale * scale[:, None], scale * right)

@@ -10,6 +10,7 @@ caller's precision, so they feed optax or `jax.scipy.optimize.minimize` directly
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,60 +30,27 @@ from jaxfit.model.model import Model, ModelLike, as_model
 __all__ = ["mae", "mse", "rmse", "rss"]
 
 
-def rss(
-    model: ModelLike,
-    x: Any,
-    y: Any,
-    params: Any,
-    *,
-    sigma: Any = None,
-    where: Any = None,
-    axis: Axis = -1,
-) -> Any:
-    """The residual sum of squares."""
-    return _loss("rss", model, x, y, params, sigma, where, axis)
+def _named(name: str, doc: str) -> Callable[..., Any]:
+    def loss(
+        model: ModelLike,
+        x: Any,
+        y: Any,
+        params: Any,
+        *,
+        sigma: Any = None,
+        where: Any = None,
+        axis: Axis = -1,
+    ) -> Any:
+        return _loss(name, model, x, y, params, sigma, where, axis)
+
+    loss.__name__, loss.__qualname__, loss.__doc__ = name, name, doc
+    return loss
 
 
-def mse(
-    model: ModelLike,
-    x: Any,
-    y: Any,
-    params: Any,
-    *,
-    sigma: Any = None,
-    where: Any = None,
-    axis: Axis = -1,
-) -> Any:
-    """The mean squared residual."""
-    return _loss("mse", model, x, y, params, sigma, where, axis)
-
-
-def rmse(
-    model: ModelLike,
-    x: Any,
-    y: Any,
-    params: Any,
-    *,
-    sigma: Any = None,
-    where: Any = None,
-    axis: Axis = -1,
-) -> Any:
-    """The root of the mean squared residual. Its gradient at a perfect fit is zero."""
-    return _loss("rmse", model, x, y, params, sigma, where, axis)
-
-
-def mae(
-    model: ModelLike,
-    x: Any,
-    y: Any,
-    params: Any,
-    *,
-    sigma: Any = None,
-    where: Any = None,
-    axis: Axis = -1,
-) -> Any:
-    """The mean absolute residual."""
-    return _loss("mae", model, x, y, params, sigma, where, axis)
+rss = _named("rss", "The residual sum of squares.")
+mse = _named("mse", "The mean squared residual.")
+rmse = _named("rmse", "The root mean squared residual. Its gradient at a perfect fit is zero.")
+mae = _named("mae", "The mean absolute residual.")
 
 
 def _loss(

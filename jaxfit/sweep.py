@@ -105,12 +105,13 @@ def _check_size(n_values: int, shape: tuple[int, ...]) -> None:
     if 8 * n_values > memory / 2:
         raise ValueError(
             f"a landscape of shape {shape} needs {8 * n_values / 1e9:,.1f} GB, over half of this "
-            f"machine's {memory / 1e9:,.1f} GB of memory; use a coarser grid, or fewer parameters on it"
+            f"machine's {memory / 1e9:,.1f} GB of memory; use a coarser grid, or fewer parameters "
+            "on it"
         )
 
 
 def _with_axes_held(whole: Problem, axes: grids.Axes, settings: Settings) -> Problem:
-    """The problem at one grid point. What it refits starts from the overall optimum if not from p0."""
+    """The problem at one grid point. Without p0, refits start from the overall optimum."""
     parameters = whole.parameters
     free = tuple(index for index in parameters.free if index not in axes)
     values = [

@@ -43,10 +43,18 @@ def test_metrics_follow_their_definitions(batch):
     rss = (residuals**2).sum(1)
     np.testing.assert_allclose(fit.residuals(), residuals, atol=1e-12)
     expected = {
-        "rss": rss, "chi2": rss, "mse": rss / 64, "rmse": (rss / 64) ** 0.5, "reduced_chi2": rss / 61,
-        "mae": np.abs(residuals).mean(1), "r2": 1 - rss / (64 * y.var(1)), "dof": 61, "n_points": 64,
-        "aic": 64 * np.log(rss / 64) + 6, "bic": 64 * np.log(rss / 64) + 3 * np.log(64),
-    }  # fmt: skip
+        "rss": rss,
+        "chi2": rss,
+        "mse": rss / 64,
+        "rmse": (rss / 64) ** 0.5,
+        "reduced_chi2": rss / 61,
+        "mae": np.abs(residuals).mean(1),
+        "r2": 1 - rss / (64 * y.var(1)),
+        "dof": 61,
+        "n_points": 64,
+        "aic": 64 * np.log(rss / 64) + 6,
+        "bic": 64 * np.log(rss / 64) + 3 * np.log(64),
+    }
     frame = fit.to_dataframe()
     for name, values in expected.items():
         np.testing.assert_allclose(getattr(fit, name), values, rtol=1e-11, err_msg=name)

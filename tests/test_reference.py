@@ -102,7 +102,7 @@ def test_real_qpcr_curves_are_no_worse_than_scipy(reference):
         warnings.simplefilter("ignore")
         started, searched = jf.fit(sigmoid, x, y, p0), jf.fit(sigmoid, x, y)
         for i, row in enumerate(y):
-            popt, _, info, *_ = scipy.optimize.curve_fit(
+            _, _, info, *_ = scipy.optimize.curve_fit(
                 sigmoid, x, row, p0[i], nan_policy="omit", full_output=True, maxfev=10**5
             )
             theirs[i] = (info["fvec"] ** 2).sum()

@@ -199,7 +199,7 @@ def test_the_vectorised_functions_are_right_for_every_argument(dtype):
             expected = function(exact)
             # As good as the exact function of an argument that is off by a rounding or two.
             slope = {"sin": 1, "cos": 1, "erfc": np.exp(-(exact**2))}.get(name, 0)
-            slack = np.abs(exact * slope)
+            slack = np.nan_to_num(np.abs(exact * slope))
             close = (
                 np.abs(found - expected)
                 <= eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny

@@ -232,7 +232,7 @@ def _as_numbers(x: Any, unit: str, origin: Any) -> tuple[Any, dict[str, str]]:
     """Dates and durations as numbers, with notes on what x is."""
     import pandas as pd
 
-    from jaxfit.adapters.tables import _time_axis
+    from jaxfit.adapters.times import time_axis
 
     if not _is_labelled(x):
         return x, {}
@@ -240,7 +240,7 @@ def _as_numbers(x: Any, unit: str, origin: Any) -> tuple[Any, dict[str, str]]:
     if x.dtype.kind in "biuf":
         return x, notes | ({"unit": str(x.attrs["units"])} if "units" in x.attrs else {})
     times = x.to_index() if x.ndim == 1 else pd.Index(np.ravel(x))  # an index keeps a time zone
-    axis = _time_axis(pd.Series(times), unit, origin)
+    axis = time_axis(pd.Series(times), unit, origin)
     if axis is None:
         raise TypeError(f"x ({x.name}) holds {x.dtype}, not numbers or times; choose one with x=")
     if axis.origin is not None:

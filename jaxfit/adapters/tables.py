@@ -9,45 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxfit.adapters.times import TimeAxis, time_axis
 from jaxfit.fitting import fit_data
 from jaxfit.inputs.data import ragged_data, read_data
 from jaxfit.model.formula import Formula
 from jaxfit.model.model import Model, ModelLike, as_model
 from jaxfit.results.fit import Fit
-
-_SECONDS = {
-    "microseconds": 1e-6, "milliseconds": 1e-3, "seconds": 1, "minutes": 60, "hours": 3600,
-    "days": 86_400, "weeks": 604_800, "years": 31_557_600,
-}  # fmt: skip
-_DATES = ("datetime64", "datetime", "date", "period")
-_DURATIONS = ("timedelta64", "timedelta")
-
-
-class TimeAxis(NamedTuple):
-    """How a column of times became numbers: `unit`s since `origin`, which durations do not have."""
-
-    unit: str
-    origin: pd.Timestamp | None
-
-    def __str__(self) -> str:
-        return self.unit if self.origin is None else f"{self.unit} since {self.origin}"
-
-    def numbers(self, times: Any) -> np.ndarray:
-        """Times, or their ISO text, on this axis. Numbers are on it already."""
-        if not isinstance(times, pd.Series | pd.Index):
-            times = np.asarray(times)
-        if times.dtype.kind in "biuf":
-            return np.asarray(times, float)
-        flat = times.ravel() if isinstance(times, np.ndarray) else times
-        if self.origin is None:
-            elapsed = pd.TimedeltaIndex(pd.to_timedelta(flat))
-        else:
-            dates = _dates(flat)
-            elapsed = _in_zone(dates, self.origin.tz) - self.origin
-        return (
-            np.reshape(np.asarray(elapsed / pd.Timedelta(1, "s")), times.shape)
-            / _SECONDS[self.unit]
-        )
 
 
 class _GroupValues(dict[str, Any]):
@@ -228,7 +195,7 @@ def read_table(
     predictors, time = [], {}
     for name in columns:
         column = _column(frame, name, "x")
-        if axis := _time_axis(column, time_unit, time_origin):
+        if axis := time_axis(column, time_unit, time_origin):
             time[name] = axis
         predictors.append(axis.numbers(column) if axis else _numbers(column))
     values = _numbers(_column(frame, y, "y"))
@@ -295,42 +262,6 @@ def _numbers(column: pd.Series) -> np.ndarray:
             f"column {column.name!r} holds {cells[row]!r} at row {column.index[row]}, which is "
             "not a number; correct it, or convert the column with pd.to_numeric or pd.to_datetime"
         ) from None
-
-
-def _time_axis(column: pd.Series, unit: str, origin: Any) -> TimeAxis | None:
-    values = column.cat.categories if column.dtype == "category" else column
-    kind = pd.api.types.infer_dtype(values)
-    if kind not in _DATES + _DURATIONS:
-        return None
-    if unit not in _SECONDS:
-        raise ValueError(f"time_unit must be one of {', '.join(_SECONDS)}; got {unit!r}")
-    if kind in _DURATIONS:
-        return TimeAxis(unit, None)
-    dates = _dates(column)
-    return TimeAxis(
-        unit, dates.min() if origin is None else _in_zone(_dates([origin]), dates.tz)[0]
-    )
-
-
-def _dates(values: Any) -> pd.DatetimeIndex:
-    index = pd.Index(values)
-    if isinstance(index, pd.CategoricalIndex):
-        index = index.astype(index.categories.dtype)
-    if isinstance(index, pd.PeriodIndex):
-        return index.to_timestamp()
-    try:
-        return pd.DatetimeIndex(pd.to_datetime(index, format="ISO8601"))
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{', '.join(map(str, index[:3]))} cannot be read as dates; "
-            "write them like 2024-03-01 or 2024-03-01T12:00, all in one time zone"
-        ) from None
-
-
-def _in_zone(dates: pd.DatetimeIndex, zone: Any) -> pd.DatetimeIndex:
-    if dates.tz is not None and zone is None:
-        raise ValueError("the table's dates have no time zone; give dates that have none either")
-    return dates.tz_localize(zone) if dates.tz is None else dates
 
 
 def _group(keys: list[pd.Series], count: int) -> tuple[pd.Index | None, np.ndarray, np.ndarray]:

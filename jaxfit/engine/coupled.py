@@ -17,7 +17,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.engine import outer, pipeline, robust, rounds
+from jaxfit.engine import local, outer, pipeline, robust, rounds
 from jaxfit.engine.batch import Batch, Selection, Settings, Solution
 from jaxfit.engine.devices import host_device
 from jaxfit.engine.evaluate import weighted_residuals
@@ -67,30 +67,30 @@ def solve(
         )
         return found
 
-    def linearize(point: np.ndarray) -> lm.Local:
+    def linearize(point: Any) -> lm.Local:
         best = min(passes, key=lambda each: np.nansum(each.cost), default=None)
         params = start.copy() if best is None else _predicted(best, start, own, shared, point)
         params[shared] = point[:, None]
-        found = sweep(params, rounds.solve if n_own else rounds.assess)
+        found = sweep(params, local.solve if n_own else rounds.assess)
         used = found.status < Status.NOT_FINITE
         if best is not None and (used != (best.status < Status.NOT_FINITE)).any():
             return lm.Local(np.inf, np.zeros((n_shared + 1,) * 2), np.zeros(0))
         passes[:] = [found] if best is None else [best, found]
-        # What the fits' own last steps would still gain is taken off, so their tolerance adds no noise.
+        # Take off what the fits' own last steps would gain, so their tolerance adds no noise.
         cost = found.cost.sum(where=used) - (found.triangle[:n_own, -1] ** 2).sum(where=used)
         return lm.Local(cost, _merged(found, used, n_own, cost), np.zeros(0))
 
     point = start[shared, 0]
     limits = None if first.bounds is None else tuple(first.bounds[:, shared, 0])
     point = point if limits is None else np.clip(point, *limits)
-    local = linearize(point)
+    picture = linearize(point)
     used = passes[0].status < Status.NOT_FINITE
     dof = passes[0].n_points.sum(where=used) - n_own * used.sum() - n_shared
     if not used.any():
         return passes[0].without_triangle()
     norm = np.sqrt(
         (passes[0].tss * passes[0].chi2 / np.maximum(passes[0].rss, 1e-300)).sum(where=used)
-        + local.cost
+        + picture.cost
     )
     goal = lm.Goal(
         limits,
@@ -100,7 +100,7 @@ def solve(
         norm,
         64 * first.curve.resolution,
     )
-    pending = [local]
+    pending = [picture]
     state, verdict = outer.minimize(
         lambda p: pending.pop() if pending else linearize(p), point, goal, 1e-5, settings.max_steps
     )
@@ -157,7 +157,7 @@ def _predicted(
 def _set_errors(
     found: Solution, triangles: np.ndarray, upper: np.ndarray, n_own: int, factor: float
 ) -> None:
-    """Each fit's covariance is that of its triangle with the whole batch's R22 in place of its own."""
+    """A fit's covariance is that of its triangle, with the whole batch's R22 for its own."""
     size, count = found.n_free, len(found)
     whole = np.zeros((size, size, -(-count // _CHUNK) * _CHUNK))
     whole[:n_own, :, :count] = triangles[:n_own, :size]

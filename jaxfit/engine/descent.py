@@ -81,7 +81,7 @@ def _run(batch: Batch, settings: Settings, state: Solution) -> tuple[np.ndarray,
         found, steps[fits] = call(
             key, function, settings.devices[0], False, batch.numbers, shared, chunk
         )
-        params[np.ix_(free, fits)] = found
+        params[np.array(free)[:, None], fits] = found
     return params, steps
 
 

@@ -23,7 +23,7 @@ def evaluate(
     n_points: int,
     free: tuple[int, ...] = (),
 ) -> np.ndarray:
-    """`(1 + len(free), fits, points)`: the values, then their derivatives by the `free` parameters."""
+    """`(1 + len(free), fits, points)`: the values, then their derivatives by `free`."""
     count = params.shape[1]
     width = padded(min(n_points, MAX_WIDTH), True, 1) if curve.pointwise else n_points
     lanes = 0 if count == 1 or not curve.traced else max(1, (1 << 16) // width)

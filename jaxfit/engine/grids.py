@@ -114,7 +114,7 @@ def _quadratic(
 ) -> list[Task]:
     """Over linear parameters c the cost is |R c - z|^2 + e^2, whatever the number of points."""
     linear, shape = tuple(columns), tuple(map(len, columns.values()))
-    grids = np.ix_([0], *columns.values())[1:]
+    grids = np.ix_(np.zeros(1), *columns.values())[1:]
     target = out.reshape(-1, *shape)
 
     def task(block: slice, settings: Settings) -> None:
@@ -164,7 +164,7 @@ def _direct(
         )
         varying = rows.n_sets > 1
         params = [
-            row[:, None] if i in rows.axes or varying and np.ptp(row) else row[:1, None]
+            row[:, None] if i in rows.axes or (varying and np.ptp(row)) else row[:1, None]
             for i, row in enumerate(batch.params)
         ]
         data = batch if varying else batch.take(slice(0, 1))
@@ -197,7 +197,7 @@ def _direct(
                     batch.curve,
                     tile,
                     tuple(a.shape for a in (*params, *arrays[0], arrays[1])),
-                    np.shape(arrays[2]),
+                    arrays[2] is not None and arrays[2].shape,
                 )
                 function = functools.partial(sums_of_squares, batch.curve, tile, on_cpu)
                 sums = np.asarray(

@@ -10,12 +10,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxfit.cache import Cache
 from jaxfit.engine.batch import Batch, Settings, Solution
-from jaxfit.engine.kernel import Control, Spec, fit_chunk
+from jaxfit.engine.kernel import fit_chunk
 from jaxfit.engine.plan import Plan
+from jaxfit.engine.spec import Control, Spec
 from jaxfit.engine.staging import Staging
 
 _executables = Cache(128)
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 # A fused program can hold neither library calls nor loops that XLA has split among its own threads.
 _FUSED_OPTIONS = {
     **_CPU_OPTIONS,
@@ -112,7 +113,7 @@ def chunk_tables(
     staging.release()
 
 
-def _wait_awake(result: jax.Array) -> None:
+def _wait_awake(result: Any) -> None:
     """A small fit ends sooner than a sleeping thread wakes, so poll for a moment first."""
     for _ in range(2000):
         if result.is_ready():

@@ -1,6 +1,7 @@
 """Levenberg-Marquardt driven from the host, for fits whose sums no single kernel can form."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ FACTORING = Factoring(True, 1e-12)
 
 
 def minimize(
-    linearize: Callable[[np.ndarray], lm.Local],
+    linearize: Callable[[Any], lm.Local],
     start: np.ndarray,
     goal: lm.Goal,
     damping: float,
@@ -43,6 +44,6 @@ def merge_triangles(rows: np.ndarray, cost: float) -> np.ndarray:
     size = rows.shape[1]
     if not np.isfinite(rows).all():
         return np.full((size, size), np.nan)
-    upper = np.linalg.qr(np.concatenate([rows, np.zeros((size, size))]), mode="r")
+    upper: Any = np.linalg.qr(np.concatenate([rows, np.zeros((size, size))]), mode="r")
     upper[-1, -1] = np.sqrt(max(cost - (upper[:-1, -1] ** 2).sum(), 0))
     return upper

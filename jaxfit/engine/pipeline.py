@@ -1,9 +1,9 @@
-"""One batch from whatever is known of its parameters to its results: which solver, in what order."""
+"""One batch from what is known of its parameters to its results: which solver, in what order."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxfit.engine import descent, robust, rounds, streaming
+from jaxfit.engine import descent, local, robust, rounds, streaming
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.search import multistart, sharing
 from jaxfit.engine.search.sharing import Guide
@@ -81,7 +81,7 @@ def for_squares(batch: Batch) -> Batch:
 
 
 def for_search(batch: Batch) -> Batch:
-    """Starts are found by least squares. For a robust loss, a running median first hides outliers."""
+    """Starts are found by least squares. For a robust loss, a running median hides outliers."""
     if batch.loss not in SHAPES or len(batch.x) > 1 or batch.n_points < 16:
         return for_squares(batch)
     y = batch.used_y()
@@ -96,7 +96,7 @@ def for_search(batch: Batch) -> Batch:
 def _descend(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
     if settings.method not in ("auto", "lm"):
         return descent.solve(batch, settings)
-    return (streaming if streaming.is_long(batch) else rounds).solve(batch, settings, out)
+    return (streaming if streaming.is_long(batch) else local).solve(batch, settings, out)
 
 
 def _reached(solution: Solution, batch: Batch) -> np.ndarray:
@@ -104,7 +104,7 @@ def _reached(solution: Solution, batch: Batch) -> np.ndarray:
 
 
 def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
-    """A start that expects negative counts has no likelihood. Squares on raised data give one that has."""
+    """A start that expects negative counts has no likelihood. A fit to raised data has."""
     for lift in 0.02, 0.2, 1.0:
         fits = np.flatnonzero((solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss))
         if not len(fits) or streaming.is_long(batch):
@@ -112,7 +112,7 @@ def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
         rest = batch.take(fits)
         y = rest.used_y()
         y += lift * (1 + np.nansum(y, 1) / solution.n_points[fits])[:, None]
-        raised = rounds.solve(
+        raised = local.solve(
             for_squares(rest).replace(y=y, sigma=np.sqrt(np.abs(y))), settings._replace(tol=1e-2)
         )
         solution.put(fits, _descend(rest.replace(params=_reached(raised, rest)), settings))

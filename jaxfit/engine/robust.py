@@ -121,7 +121,7 @@ def error_factors(
 def _sparsity(residuals: np.ndarray, count: np.ndarray, dof: np.ndarray) -> np.ndarray:
     """One over the density of the noise at its median, from a quantile on either side.
 
-    The bandwidth is Hall and Sheather's (1988). The residuals that the fit sets to zero are skipped.
+    The bandwidth is Hall and Sheather's (1988). Residuals that the fit sets to zero are skipped.
     """
     rank = np.argsort(np.argsort(np.abs(residuals), axis=1), axis=1)
     ordered = np.sort(np.where(rank < (count - dof)[:, None], np.nan, residuals), axis=1)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxfit.engine.batch import Batch
-from jaxfit.engine.kernel import Control, Spec
 from jaxfit.engine.resident import DeviceRows
+from jaxfit.engine.spec import Control, Spec
 
 # Fresh memory costs a page fault for every 4 kB, which is more than the copy. Buffers are reused.
 _BUFFER_VALUES = 5 << 16

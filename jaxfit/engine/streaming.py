@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxfit.engine import outer, rounds
 from jaxfit.engine.batch import Batch, Settings, Solution
-from jaxfit.engine.kernel import Control
 from jaxfit.engine.plan import MAX_LANE_PARAMS, MAX_WIDTH
+from jaxfit.engine.spec import Control
 from jaxfit.engine.workers import each_block, split
 from jaxfit.solvers import lm
 from jaxfit.status import Status
@@ -69,7 +69,8 @@ def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
     count = counts.sum()
     mean = counts @ means / max(count, 1)
     tss = squares.sum() + counts @ (means - mean) ** 2
-    faults, by_qr = set(), size > MAX_LANE_PARAMS
+    faults: set[float] = set()
+    by_qr = size > MAX_LANE_PARAMS
 
     def linearize(point: np.ndarray) -> lm.Local:
         nonlocal by_qr
@@ -159,7 +160,7 @@ def _pieces(part: Batch) -> Batch:
     )
 
 
-def _moments(pieces: Batch, settings: Settings) -> list[tuple[float, float, float]]:
+def _moments(pieces: Batch, settings: Settings) -> list[tuple[int, Any, Any]]:
     """The count, mean and sum of squares of y, in stretches that stay in the cache."""
     moments = []
     for first in range(0, len(pieces), 128):

@@ -66,7 +66,7 @@ def each_block(
     progress: bool | None = False,
     unit: str = "fits",
 ) -> list[Result]:
-    """`work(block, settings)` for each block. Its settings name the one device that it is to use."""
+    """`work(block, settings)` for each block, with settings that name one device to use."""
     if len(blocks) <= 1 and not progress and settings.n_fits == 1:
         return [work(block, settings) for block in blocks]
     # Two threads for each accelerator: one transfers while the other computes.

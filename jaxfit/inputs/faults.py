@@ -62,8 +62,10 @@ def check_layout(problem: Problem) -> None:
     ):
         raise ValueError(
             f"y has shape {layout.shape}, so with points along its axis of length 1 it is "
-            f"{problem.data.n_fits} fits of one point each, against x of shape {problem.data.x.arrays[0].shape}. "
-            "Nothing is broadcast: flatten a column with .ravel(), or name the points' axis with axis="
+            f"{problem.data.n_fits} fits of one point each, against x of shape "
+            f"{problem.data.x.arrays[0].shape}. "
+            "Nothing is broadcast: flatten a column with .ravel(), or name the points' axis with "
+            "axis="
         )
 
 
@@ -95,7 +97,8 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
         count, dropped = used.sum(), len(y) - used.sum()
         note = f" ({dropped} more are missing or left out)" if dropped else ""
         raise ValueError(
-            f"{count} data points{note} are fewer than the {len(problem.parameters.free) or len(batch.params)} parameters to fit; "
+            f"{count} data points{note} are fewer than the "
+            f"{len(problem.parameters.free) or len(batch.params)} parameters to fit; "
             "add points, or hold some parameters with fixed="
         )
     if status == Status.BAD_SIGMA:
@@ -114,11 +117,13 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
             )
     if batch.loss == "poisson" and (bad := used & (y < 0)).any():
         raise ValueError(
-            f"y is negative at {_place(batch, int(bad.argmax()))}, but loss='poisson' takes counts; use another loss"
+            f"y is negative at {_place(batch, int(bad.argmax()))}, but loss='poisson' takes "
+            "counts; use another loss"
         )
     if batch.missing:
         raise ValueError(
-            "the model is not finite at any start that was tried; give p0, or leave out the points at which it is undefined"
+            "the model is not finite at any start that was tried; give p0, or leave out the "
+            "points at which it is undefined"
         )
     start = batch.clipped(batch.params)
     shown = ", ".join(
@@ -127,7 +132,8 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
     values = predictions(batch, start)[0, 0]
     if (bad := used & ~np.isfinite(values)).any():
         raise ValueError(
-            f"the model is not finite at p0 ({shown}), first at {_place(batch, int(bad.argmax()))}; "
+            f"the model is not finite at p0 ({shown}), first at "
+            f"{_place(batch, int(bad.argmax()))}; "
             "choose a start at which it is, or leave p0 out to have one found"
         )
     cause = (
@@ -136,7 +142,8 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
         else "or its derivatives are too large to square"
     )
     raise ValueError(
-        f"the loss is not finite at p0 ({shown}): the model {cause}; choose another start, or rescale the data"
+        f"the loss is not finite at p0 ({shown}): the model {cause}; choose another start, or "
+        "rescale the data"
     )
 
 

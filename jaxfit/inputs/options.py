@@ -29,7 +29,7 @@ def read_settings(
     max_steps: Any = None,
     device: Any = None,
 ) -> Settings:
-    """`n_values` is the size of the job, which decides whether an accelerator is worth its while."""
+    """`n_values` is the size of the job, which decides whether an accelerator is worth using."""
     if not (hasattr(method, "init") and hasattr(method, "update")):
         method = _one_of(method, "method", METHODS, ", or an optax optimizer")
     single_precision = (

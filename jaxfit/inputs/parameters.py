@@ -128,8 +128,8 @@ _OPEN = (-np.inf, np.inf)
 def _is_named(value: Any) -> bool:
     """Whether `value` is a dict, or a pandas object labelled with names."""
     return isinstance(value, Mapping) or (
-        hasattr(value, "keys") and all(isinstance(key, str) for key in value.keys())
-    )  # noqa: SIM118
+        hasattr(value, "keys") and all(isinstance(key, str) for key in list(value.keys()))
+    )
 
 
 def _by_name(model: Model, value: Any, argument: str, example: str) -> dict[str, Any]:

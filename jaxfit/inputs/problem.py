@@ -107,7 +107,7 @@ class Problem:
         return (
             self.data.x
             if lengths is None
-            else self._predictors(self._own_x(lengths.argmax(keepdims=True)))
+            else self._predictors(self._own_x(np.array([lengths.argmax()])))
         )
 
     def trace_on(
@@ -156,7 +156,8 @@ def engine_arrays(
 ) -> tuple[Any, ...]:
     """What the curve reads, in the form that `Batch.arrays` asks for."""
     rows = [*own_x] * traced.takes_x + [None] * len(traced.captured)
-    size, arrays = math.prod(shape), []
+    size = math.prod(shape)
+    arrays: list[Any] = []
     for array, own in zip(traced.arrays(x), rows, strict=True):
         if own is not None:
             array = own if own.shape[1] == size else np.tile(own, size // own.shape[1])

@@ -102,7 +102,8 @@ def map_fits(
         if array.shape not in ((), layout.points):
             if not spans_y(array.shape, layout):
                 raise ValueError(
-                    f"{name} has shape {array.shape}; give one value, {layout.points}, or y's {y.shape}"
+                    f"{name} has shape {array.shape}; give one value, {layout.points}, or y's "
+                    f"{y.shape}"
                 )
             array = layout.points_last(array)
         return jnp.broadcast_to(array, batch + layout.points)

@@ -35,7 +35,7 @@ def _power(base: Array, exponent: Array) -> Array:
 
 
 @functools.partial(_power.defjvp, symbolic_zeros=True)
-def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
     """Both partial derivatives reuse the power itself, where JAX's rule would take a second."""
     base, exponent = primals
     power = lax.pow(base, exponent)

@@ -159,7 +159,7 @@ def _erfc_terms() -> list[float]:
 
     u = chebyshev.chebpts1(400)
     fitted = Chebyshev.fit(u, erfcx(8 / (u + 1) - 4) * 2 / (u + 1), 22, [-1, 1])
-    return fitted.convert(kind=Polynomial).coef.tolist()
+    return [float(term) for term in fitted.convert(kind=Polynomial).coef]
 
 
 @functools.cache
@@ -167,7 +167,7 @@ def _atan_terms(degree: int) -> list[float]:
     """atan(t) / t in powers of t^2, up to t = tan(pi / 8)."""
     domain = [0, math.tan(math.pi / 8) ** 2]
     fitted = Chebyshev.interpolate(lambda s: np.arctan(s**0.5) / s**0.5, degree, domain)
-    return fitted.convert(kind=Polynomial).coef.tolist()
+    return [float(term) for term in fitted.convert(kind=Polynomial).coef]
 
 
 def _pi_parts(bits: int) -> tuple[float, float, float]:

@@ -61,7 +61,7 @@ def with_fresh_arrays(function: Any) -> Any:
     return copy
 
 
-def _summary(value: Any, depth: int) -> Hashable:
+def _summary(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind is float or kind is complex:
         return repr(value) if not value else (kind, value)  # 0.0 == -0.0, but they differ

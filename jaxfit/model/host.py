@@ -42,7 +42,7 @@ class HostCall:
     def derivative(
         self, arrays: Sequence[np.ndarray], params: np.ndarray, index: int, value: np.ndarray
     ) -> np.ndarray:
-        """A central difference, with a step that is neither lost in rounding nor bent by curvature."""
+        """A central difference, with a step that suffers from neither rounding nor curvature."""
         step, size = 1e-5 * (abs(params[index]) or 1.0), _largest(value)
         shrunk = False
         for _ in range(8):

@@ -21,7 +21,7 @@ NO_NUMBERS: Any = ()
 
 
 def is_tracing() -> bool:
-    """Whether a transformation is under way. A model may capture its tracers without being given one."""
+    """Whether a transformation is under way. A model may capture tracers that it is not given."""
     with core.take_current_trace() as trace:
         return type(trace).__name__ != "EvalTrace"
 
@@ -42,10 +42,11 @@ def inline_curve(
     except (TypeError, IndexError) as error:
         filename, line, source = failing_line(error)
         raise TypeError(
-            f"JAX cannot trace the model at {filename}:{line}, `{source}`; inside jit, grad or vmap "
+            f"JAX cannot trace the model at {filename}:{line}, `{source}`; inside jit, grad or "
+            "vmap "
             "it must use numpy or jax.numpy functions, and where() in place of if"
         ) from error
-    arrays = [*map(jnp.asarray, closed.consts), *x.arrays]
+    arrays: list[Any] = [*map(jnp.asarray, closed.consts), *x.arrays]
     count = len(closed.consts)
     opened = jax.make_jaxpr(lambda *a: jax.core.eval_jaxpr(closed.jaxpr, a[:count], *a[count:]))(
         *arrays, *params

@@ -156,11 +156,8 @@ def flatten(closed: Any, inline: Collection[str] = CALLS, merge: bool = False) -
             slots[var] = constant(value, var.aval.dtype)
 
         def read(atom: Any) -> int:
-            return (
-                constant(atom.val, atom.aval.dtype)
-                if isinstance(atom, core.Literal)
-                else slots[atom]
-            )
+            aval = atom.aval
+            return constant(atom.val, aval.dtype) if isinstance(atom, core.Literal) else slots[atom]
 
         for eqn in jaxpr.eqns:
             inputs = tuple(map(read, eqn.invars))
@@ -196,7 +193,7 @@ def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 def _params_key(op: Op, shaped: bool) -> Hashable:
     if op.primitive.name in CUSTOM_CALLS:
-        # Its rules are fresh closures in every trace. They belong to the function, as its body does.
+        # Its rules are fresh closures in every trace, so the function's source stands for them.
         source = op.params["call_jaxpr"].jaxpr.debug_info.func_src_info
         return source, _key(op.params["call_jaxpr"], shaped)
     if not shaped and op.primitive.name in ("broadcast_in_dim", "reshape"):

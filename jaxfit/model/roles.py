@@ -98,7 +98,7 @@ def read_roles(
 
 
 def _joined(first: _Term, second: _Term, sign: int, roles: dict[int, Role]) -> _Term | None:
-    """A sum or a comparison. Beside x, a parameter is a position; the result is still a distance."""
+    """A sum or a comparison. Beside x a parameter is a position, and the result a distance."""
     along, other = (first, second) if first.predictor is not None else (second, first)
     if along.predictor is None or along.parameter is not None:
         return None

@@ -150,7 +150,8 @@ def checked_output(output: Any, x: Predictors, shape: Shape | None, dtype: Any =
     """The model's output as floats of y's shape. Only a true constant is broadcast."""
     if output.dtype.kind == "c":
         raise OutputError(
-            "the model is complex but y is real; pass complex y, or return the part that was measured"
+            "the model is complex but y is real; pass complex y, or return the part that was "
+            "measured"
         )
     output = output.astype(dtype)
     if shape is None:
@@ -163,7 +164,8 @@ def checked_output(output: Any, x: Predictors, shape: Shape | None, dtype: Any =
     shapes = " and ".join(str(a.shape) for a in x.arrays)
     size = math.prod(shape)
     raise OutputError(
-        f"y has {size} value{'s' * (size != 1)} per fit, in shape {shape}, but x has shape {shapes} "
+        f"y has {size} value{'s' * (size != 1)} per fit, in shape {shape}, but x has shape "
+        f"{shapes} "
         f"and the model's output {output.shape}. Nothing is broadcast: give x one value per point, "
         "flatten a column of shape (n, 1) with .ravel(), or name y's axis of points with axis="
     )

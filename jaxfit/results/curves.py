@@ -64,7 +64,8 @@ def _new_sigma(outcome: Outcome, sigma: Any, batch: tuple[int, ...], shape: tupl
         if not data.own_sigma and np.ptp(data.sigma) == 0:
             return data.sigma[0]
         raise ValueError(
-            "the fit is weighted, so a prediction band needs the sigma of the new points; pass sigma="
+            "the fit is weighted, so a prediction band needs the sigma of the new points; pass "
+            "sigma="
         )
     try:
         return np.broadcast_to(sigma, batch + shape[1:]).reshape(shape)
@@ -111,9 +112,14 @@ def _read_new_x(outcome: Outcome, x: Any, batch: tuple[int, ...]) -> tuple[Predi
     rank, fullest = len(data.layout.axes), max((part.shape for part in parts), key=len)
     axes = data.layout.axes if outcome.fits is None else tuple(range(len(batch), len(batch) + rank))
     layout = Layout.of(fullest, tuple(range(len(fullest))))
-    if batch and len(fullest) == len(batch) + rank and Layout.of(fullest, axes).batch == batch:
-        if any(data.x.own) or data.x.arrays[0].ndim == rank:
-            layout = Layout.of(fullest, axes)
+    may_be_own = any(data.x.own) or data.x.arrays[0].ndim == rank
+    if (
+        batch
+        and may_be_own
+        and len(fullest) == len(batch) + rank
+        and Layout.of(fullest, axes).batch == batch
+    ):
+        layout = Layout.of(fullest, axes)
     each = [read_x(part, layout) for part in parts]
     predictors = Predictors(
         tuple(e[0].arrays[0] for e in each), tuple(e[0].own[0] for e in each), data.x.is_tuple
@@ -149,7 +155,7 @@ def _joined(outcome: Outcome, values: np.ndarray) -> np.ndarray:
 
 
 def checked_residuals(batch: Batch, solution: Solution, single_precision: bool) -> np.ndarray:
-    """`(fits, points)`. Large data are not copied at the fit, so first make sure they are the same."""
+    """`(fits, points)`. Large data are not copied at the fit, so check that they are the same."""
     y = batch.used_y()
     with np.errstate(all="ignore"):
         values = y - predictions(batch, solution.params)[0]
@@ -169,7 +175,8 @@ def checked_residuals(batch: Batch, solution: Solution, single_precision: bool) 
             )
     if (change > slack).any():
         raise ValueError(
-            "the data have been overwritten since the fit, so its residuals are lost; fit a copy if the array is to be reused"
+            "the data have been overwritten since the fit, so its residuals are lost; fit a copy "
+            "if the array is to be reused"
         )
     values[np.isnan(solution.cost)] = np.nan
     return values
@@ -223,7 +230,8 @@ def path(outcome: Outcome) -> dict[str, np.ndarray]:
     start = outcome.problem.batch(outcome.select(slice(0, 1)))
     if pipeline.needs_search(start) or outcome.is_global or start.loss == "absolute":
         raise ValueError(
-            "a path needs a complete p0, no shared parameters and a smooth loss; fit again with those"
+            "a path needs a complete p0, no shared parameters and a smooth loss; fit again with "
+            "those"
         )
     start = start.replace(scale=outcome.batch(slice(0, 1)).scale)
     steps = int(outcome.solution.steps[0])

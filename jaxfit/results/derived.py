@@ -1,6 +1,7 @@
 """Errors of functions of the parameters, to first order."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +41,7 @@ def covariance(outcome: Outcome) -> np.ndarray:
     )
     if parameters.tied:
         slopes = np.stack(
-            [_gradient(outcome, lambda values, name=name: values[name])[1] for name in names],
+            [_gradient(outcome, operator.itemgetter(name))[1] for name in names],
             axis=1,
         )
         loose = (np.isinf(outcome.solution.stderr.T)[:, None] & (slopes != 0)).any(2)
@@ -69,7 +70,8 @@ def derive(outcome: Outcome, quantity: str | Callable[..., Any]) -> tuple[np.nda
     for name in needed:
         if name not in model.names and name not in model.derived:
             raise ValueError(
-                f"derive needs {name!r}, which the model does not have; use {', '.join([*model.names, *model.derived])}"
+                f"derive needs {name!r}, which the model does not have; use "
+                f"{', '.join([*model.names, *model.derived])}"
             )
 
     def function(values: Values) -> Any:

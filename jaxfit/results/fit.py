@@ -110,7 +110,7 @@ class Fit:
 
     @property
     def r2(self) -> Any:
-        """The share of y's variance that is explained. For constant y: 1 if fitted exactly, else 0."""
+        """The explained share of y's variance. For constant y: 1 if fitted exactly, else 0."""
         rss, tss = self._solution.rss, self._solution.tss
         return self._shaped(
             np.where((tss == 0) & (rss == rss), rss == 0, 1 - self._ratio(rss, tss))
@@ -216,14 +216,14 @@ class Fit:
         return curves.measurements(self._outcome)
 
     def path(self) -> dict[str, np.ndarray]:
-        """By name, the values that a single fit went through from its `p0`, found by replaying it."""
+        """By name, the values that a single fit went through from `p0`, found by a replay."""
         self._require_single("path()")
         return curves.path(self._outcome)
 
     def conf_int(
         self, level: float = 0.95, method: str = "wald", *, resamples: int = 999, seed: int = 0
     ) -> dict[str, tuple[Any, Any]]:
-        """Confidence intervals as `(low, high)` by name. An end that the data leave open is infinite.
+        """Confidence intervals as `(low, high)` by name. An end left open is infinite.
 
         Args:
             method: "wald" (Student's t times the standard error), "profile" or "bootstrap".
@@ -280,7 +280,7 @@ class Fit:
         return report.table(self)
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
-        """Draw a single fit with its band and residuals, or a batch's parameters. Returns the axes."""
+        """Draw a single fit with its residuals, or a batch's parameters. Returns the axes."""
         from jaxfit import plot
 
         return plot.fit(self, ax=ax, **options)
@@ -299,7 +299,7 @@ class Fit:
             raise TypeError(
                 f"indexing picks fits of a batch; for a parameter, use .params[{key!r}]"
             )
-        # Each axis's own index is broadcast, so the cost is that of the selection, not of the batch.
+        # Each axis's index is broadcast, so the cost is that of the selection, not of the batch.
         grids = np.indices(self.shape, sparse=True)
         chosen = np.asarray(
             np.ravel_multi_index([np.broadcast_to(g, self.shape)[key] for g in grids], self.shape)

@@ -33,7 +33,8 @@ def intervals(
         raise ValueError(f"a global fit has no {method} intervals; use method='wald'")
     if method == "bootstrap" and not 2 / (1 - level) - 1 <= resamples <= MAX_RESAMPLES:
         raise ValueError(
-            f"resamples must lie between {2 / (1 - level) - 1:.0f} and {MAX_RESAMPLES:,} at this level, not {resamples}"
+            f"resamples must lie between {2 / (1 - level) - 1:.0f} and {MAX_RESAMPLES:,} at this "
+            f"level, not {resamples}"
         )
 
     parameters, solution = outcome.problem.parameters, outcome.solution
@@ -64,7 +65,7 @@ def intervals(
     # Only an optimum has an interval around it.
     usable = np.flatnonzero(solution.status <= Status.UNDETERMINED)
     blocks = []
-    for run in outcome.problem.blocks(fits=outcome.select(usable)):
+    for run in outcome.problem.blocks(fits=np.asarray(outcome.select(usable))):
         points = (
             outcome.problem.data.layout.points
             if outcome.problem.data.lengths is None
@@ -200,7 +201,7 @@ def _bootstrap(
     again = pipeline.fit_batch(copies, settings)
     with np.errstate(all="ignore"):
         shift = again.params[free] - copies.params[free]
-        # A refit that fails counts as beyond the end on its side, so many of them leave that end open.
+        # A refit that fails counts as beyond the end on its side; many leave that end open.
         ratio = np.where(
             np.isfinite(again.stderr),
             np.nan_to_num(shift / again.stderr),

@@ -93,7 +93,7 @@ class Landscape:
 
     @cached_property
     def best(self) -> dict[str, Any]:
-        """By name, the values at the lowest point, refitted ones included; NaN if none is finite."""
+        """By name, the grid's and the refitted values at the lowest finite point, else NaN."""
         # One axis at a time, since flattening a transposed result would copy it.
         index: tuple[Any, ...] = tuple(np.indices(self.shape))
         for _ in self.axes:
@@ -117,7 +117,8 @@ class Landscape:
 
         if self.shape:
             raise ValueError(
-                f"minima() is for one data set, and this batch has shape {self.shape}; index it first"
+                f"minima() is for one data set, and this batch has shape {self.shape}; index it "
+                "first"
             )
         low = (self.rss == ndimage.minimum_filter(self.rss, 3, mode="nearest")) & np.isfinite(
             self.rss
@@ -174,7 +175,7 @@ class Landscape:
         )[()]
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
-        """Draw a curve, a contour map or pairwise views, by the number of axes. Returns the axes."""
+        """Draw a curve, a contour map or pairwise views, as suits the grid. Returns the axes."""
         from jaxfit import plot
 
         return plot.landscape(self, ax=ax, **options)

@@ -82,11 +82,13 @@ def _of_single(fit: "Fit") -> list[str]:
     ]
     if bound := [name for name in fit.names if fit.at_bound[name]]:
         lines.append(
-            f"On a bound: {', '.join(bound)}. Standard errors take no account of bounds; profile intervals do."
+            f"On a bound: {', '.join(bound)}. Standard errors take no account of bounds; profile "
+            "intervals do."
         )
     if fit.dof <= 0 and not fit._outcome.noise_is_known:
         lines.append(
-            "No degrees of freedom are left, so the errors are unknown. Add points, or give sigma with absolute_sigma=True."
+            "No degrees of freedom are left, so the errors are unknown. Add points, or give "
+            "sigma with absolute_sigma=True."
         )
     if _patterned(fit._outcome).any():
         lines.append(f"The residuals are not noise: neighbouring ones agree. {_PATTERN}")
@@ -96,12 +98,15 @@ def _of_single(fit: "Fit") -> list[str]:
 def _of_batch(fit: "Fit") -> list[str]:
     count, good = len(fit._solution), fit.success
     lines = [
-        f"{count:,} fits of {fit.model.label} in shape {fit.shape}{_loss(fit)}: {count_statuses(fit.status)}"
+        f"{count:,} fits of {fit.model.label} in shape {fit.shape}{_loss(fit)}: "
+        f"{count_statuses(fit.status)}"
     ]
     lines += [f"{Status(code)}: {Status(code).message}" for code in np.unique(fit.status[~good])]
     if not good.any():
         return lines
-    rows = [("of successful fits", "median", "5%", "95%", "median stderr", "")]
+    rows: list[tuple[str, ...]] = [
+        ("of successful fits", "median", "5%", "95%", "median stderr", "")
+    ]
     for name, values in (*fit.params.items(), ("rmse", fit.rmse), ("r2", fit.r2)):
         quantiles = [f"{q:.6g}" for q in np.percentile(values[good], [50, 5, 95])]
         error, note = "", ""
@@ -115,7 +120,8 @@ def _of_batch(fit: "Fit") -> list[str]:
     sample = successes[np.unique(np.linspace(0, len(successes) - 1, _SAMPLE).astype(int))]
     if (patterned := _patterned(fit._outcome.take(sample))).any():
         lines.append(
-            f"In {patterned.sum()} of {len(sample)} fits looked at, the residuals are not noise. {_PATTERN}"
+            f"In {patterned.sum()} of {len(sample)} fits looked at, the residuals are not noise. "
+            f"{_PATTERN}"
         )
     return lines
 

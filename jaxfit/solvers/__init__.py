@@ -1,1 +1,1 @@
-"""The numerical methods, in pure JAX. Fits lie on the last axes, called `lanes`; there may be none."""
+"""The numerical methods, in pure JAX. Fits lie on a last axis, `lanes`, which one fit lacks."""

@@ -28,8 +28,8 @@ def descend(
     upper: Array,
     bounds: Array,
     max_steps: Array,
-) -> tuple[Array, Array]:
-    """One run from `start`, at which the triangle is `upper`: the best point, and the steps taken."""
+) -> tuple[Array, Any]:
+    """One run from `start`, where the triangle is `upper`: the best point and the steps taken."""
     size = len(start)
     norms = jnp.sqrt((upper[:, :size] ** 2).sum(0))
     # A little ridge keeps a nearly flat direction from being stretched out of all measure.
@@ -73,7 +73,7 @@ def descend(
         z, steps = _run_optax(
             OPTIMIZERS[method] if isinstance(method, str) else method, loss, origin, max_steps
         )
-    # BFGS can return the far end of a failed line search; a shorter step along it may still descend.
+    # BFGS can return the far end of a failed line search, along which a shorter step descends.
     tries = jnp.stack([z, z / 8, z / 64, origin])
     return jnp.clip(
         place(tries[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(tries), nan=1e30))]), *bounds
@@ -82,7 +82,7 @@ def descend(
 
 def _run_optax(
     optimizer: Any, loss: Callable[[Array], Array], origin: Array, max_steps: Array
-) -> tuple[Array, Array]:
+) -> tuple[Array, Any]:
     optimizer = optax.with_extra_args_support(optimizer)
 
     def step(carry: Any) -> Any:

@@ -112,7 +112,7 @@ def triangularize(columns: Array, floor: Array | None = None) -> Array:
 
 
 def back_substitute(upper: Array, right: Array) -> Array:
-    """Solve R x = `right`, `(p, ..., *lanes)`. The unknown of a dropped column takes its `right`."""
+    """Solve R x = `right`, `(p, ..., *lanes)`. A dropped column's unknown takes its `right`."""
     size = len(right)
 
     def step(i: Array, solution: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxfit.solvers.objectives import OBJECTIVES, Objective
 
 
 class Points(NamedTuple):
-    """The data of a tile in blocks of points: arrays of shape `(blocks, points in a block, *lanes)`.
+    """A tile's data in blocks of points: arrays of shape `(blocks, points in a block, *lanes)`.
 
     An array that all fits share has no lanes.
     """

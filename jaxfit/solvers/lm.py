@@ -23,23 +23,27 @@ PROBE = 0.1  # the fraction of a step at which the model's curvature is sampled
 _MAX_BEND = 0.75  # of twice the acceleration to the velocity
 
 
+# A JAX array, or its NumPy or Python counterpart where the host drives the iteration.
+Value = Any
+
+
 class Local(NamedTuple):
     """The quadratic picture of the cost around a point."""
 
-    cost: Array  # (*lanes)
-    matrix: Array  # [J r], as the `Factoring` holds it
-    sums: Array  # (k, *lanes): other sums over the points, carried along for the caller
+    cost: Value  # (*lanes)
+    matrix: Value  # [J r], as the `Factoring` holds it
+    sums: Value  # (k, *lanes): other sums over the points, carried along for the caller
 
 
 class Goal(NamedTuple):
     """What stays the same while a fit runs."""
 
-    bounds: tuple[Array, Array] | None  # lower and upper, each (p, *lanes)
-    tol: Array  # the distance from the optimum to stop at, in standard errors; 0 for rounding
-    dof: Array
-    known_variance: Array  # of one weighted point; infinite where only the residuals tell it
-    size: Array  # the norm of the weighted data
-    resolution: Array  # the relative rounding error of the model
+    bounds: tuple[Value, Value] | None  # lower and upper, each (p, *lanes)
+    tol: Value  # the distance from the optimum to stop at, in standard errors; 0 for rounding
+    dof: Value
+    known_variance: Value  # of one weighted point; infinite where only the residuals tell it
+    size: Value  # the norm of the weighted data
+    resolution: Value  # the relative rounding error of the model
 
 
 class State(NamedTuple):
@@ -144,7 +148,7 @@ def absorb(state: State, local: Local, goal: Goal, factoring: Factoring) -> Stat
 
 
 def _once(condition: Array) -> Array:
-    """XLA would work `condition` out again for each entry that it selects, but not a square root."""
+    """XLA would repeat `condition` for each entry that it selects, but not a square root."""
     return jnp.sqrt(condition.astype(np.float32)) > 0
 
 

@@ -19,7 +19,7 @@ def best_match(
 ) -> Array:
     """`(P, fits)`: for each row of `y` the best column of `examples`, its `linear` entries solved.
 
-    Those entries are zero in `examples`, so example k is the model f + B c with c unknown. With Q an
+    Those entries are zero in `examples`, so an example is f + B c with c unknown. With Q an
     orthonormal basis of B, and g the part of f outside it, the least cost over c is
     |y|^2 - |Q'y|^2 - 2 g'y + |g|^2: all that depends on y is a few dot products.
     """

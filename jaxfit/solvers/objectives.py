@@ -27,7 +27,7 @@ def _squared(y: Array, model: Array, weight: Any, scale: Any, log: Any) -> Terms
 
 
 def _poisson(y: Array, model: Array, weight: Any, scale: Any, log: Any) -> Terms:
-    """The deviance, with Fisher's weights. An expected count may be zero only where none was seen."""
+    """The deviance, with Fisher's weights. A count may be expected to be zero only if it is."""
     root = jnp.where((model == 0) & (y == 0), 0, 1 / jnp.sqrt(model))
     ratio = jnp.where(y == 0, 1, y * root * root)
     return Terms(2 * (model - y + y * log(ratio)), root, (y - model) * root)

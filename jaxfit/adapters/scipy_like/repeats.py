@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit.cache import Cache
-from jaxfit.engine import rounds
+from jaxfit.engine import local, rounds
 from jaxfit.engine.batch import Solution
 from jaxfit.engine.launch import launch
 from jaxfit.engine.plan import MAX_LANE_WIDTH
@@ -43,9 +43,9 @@ def repeat(
     pattern: list[Any], x: Any, y: np.ndarray, start: np.ndarray, sigma: Any
 ) -> Solution | None:
     """The solution, or None if it needs more than one plain run."""
-    batch, settings, call = pattern
+    batch, settings, (spec, control) = pattern
     batch = batch.replace(
         arrays=(x, *batch.arrays[1:]), y=y[None], sigma=sigma, params=start[:, None]
     )
-    solution = launch(batch, *call, settings, settings.devices[0])
-    return solution if rounds.is_final(solution) else None
+    solution = launch(batch, spec, control, settings, settings.devices[0])
+    return solution if local.is_final(solution) else None

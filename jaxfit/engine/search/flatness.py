@@ -38,4 +38,4 @@ def mark_flat(batch: Batch, settings: Settings, solution: Solution) -> None:
         poor = costs[np.arange(len(fits)), np.isfinite(costs).sum(1) * 4 // 5]
         flat = fits[poor - solution.cost[fits] < margin[first : first + _GROUP]]
         solution.status[flat] = Status.UNDETERMINED
-        solution.stderr[np.ix_(shaping, flat)] = np.inf
+        solution.stderr[np.array(shaping)[:, None], flat] = np.inf

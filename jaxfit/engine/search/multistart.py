@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.engine import rounds
+from jaxfit.engine import local, rounds
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.search.candidates import Candidates
 
@@ -153,7 +153,7 @@ def _most_promising(scored: Leaders, count: int) -> np.ndarray:
 def _merged(
     leaders: Leaders, found: Leaders, active: np.ndarray, count: int, source: Candidates
 ) -> Leaders:
-    """The best `count` distinct points. Of equal ones, the one with no alias and fewer minus signs leads."""
+    """The best `count` distinct points. Ties go against aliases, and then minus signs."""
     n_points = source.batch.n_points
     params = np.repeat(leaders.params[:, :, :1], found.cost.shape[1], axis=2)
     cost = np.full(params.shape[1:], np.inf)
@@ -175,10 +175,10 @@ def _merged(
 
 def _best_of(batch: Batch, settings: Settings, finalists: np.ndarray) -> Solution:
     everyone = np.arange(len(batch))
-    solution = rounds.solve(batch.replace(params=finalists[:, :, 0]), settings)
+    solution = local.solve(batch.replace(params=finalists[:, :, 0]), settings)
     for rank in range(1, finalists.shape[2]):
         solution.keep_better(
-            everyone, rounds.solve(batch.replace(params=finalists[:, :, rank]), settings)
+            everyone, local.solve(batch.replace(params=finalists[:, :, rank]), settings)
         )
     return solution
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.engine import rounds
+from jaxfit.engine import local, rounds
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.launch import call
 from jaxfit.engine.search.multistart import EXHAUSTIVE, QUICK, THOROUGH, Effort, best_start, search
@@ -79,7 +79,7 @@ def fit_without_start(
             guide.examples,
         )
     else:
-        solution = rounds.solve(
+        solution = local.solve(
             batch.replace(params=_matched(batch, settings, guide.examples)), settings, out
         )
         for effort, group in (QUICK, 16), (THOROUGH, 2):
@@ -92,7 +92,7 @@ def fit_without_start(
 
 
 def _worst_first(solution: Solution, guide: Guide | None = None) -> np.ndarray:
-    """The fits that could be improved. With a guide, only those that failed or stand out from it."""
+    """The fits that might improve. With a guide, only those that failed or stand out from it."""
     variance, unexplained = guide[1:] if guide else (1.0, 1.0)
     with np.errstate(all="ignore"):
         excess = solution.cost / (solution.dof * variance)
