@@ -14,12 +14,13 @@ from jaxfit.inputs.data import read_data
 from jaxfit.inputs.parameters import bound_pairs
 from jaxfit.inputs.traced import OneFit, map_fits, parameter_array
 from jaxfit.model import inline
+from jaxfit.model.curves import Curve
 from jaxfit.model.model import Model, ModelLike, as_model
 from jaxfit.solvers import linearize, lm
-from jaxfit.solvers.linalg import Factoring
+from jaxfit.solvers.linalg import Factoring, back_substitute
 from jaxfit.solvers.linearize import Points, Residuals
 from jaxfit.solvers.objectives import OBJECTIVES
-from jaxfit.solvers.verdict import judge
+from jaxfit.solvers.verdict import Verdict, judge
 from jaxfit.status import Status
 
 
@@ -69,6 +70,8 @@ def solve(
         ]
         columns = jnp.stack(jnp.broadcast_arrays(start, *(sides if pairs else ())), -2)
         free = tuple(index for index, name in enumerate(model.names) if name not in fixed)
+        if not free:
+            raise ValueError("every parameter is fixed; free one, or score them with jaxfit.losses")
         one = functools.partial(_solve_one, model, free, max_steps)
         # On a CPU each fit stops when it is done; in lockstep all would wait for the slowest.
         in_turn = jax.default_backend() == "cpu"
@@ -91,63 +94,74 @@ def solve(
 def _solve_one(
     model: Model, free: tuple[int, ...], max_steps: int, data: OneFit, columns: Array
 ) -> tuple[Array, Array]:
+    """`columns` holds the start, and then the lower and upper bounds if there are any."""
     dtype = jnp.result_type(data.y, columns)
     columns, indices = columns.astype(dtype), np.array(free)
     curve, arrays = inline.inline_curve(model.function, data.x, data.shape, columns[0])
     y, weight = data.y.astype(dtype), data.weight.astype(dtype)
+    points = Points(jnp.where(data.used, y, np.nan)[None], weight[None], arrays, 1)
+    found, verdict = _minimize(curve, free, max_steps, *lax.stop_gradient((points, columns)))
+
+    # Near the optimum the parameters are found + W z, with W = R^-1. In z the Hessian is close to
+    # the identity, so solving with it does not square the condition number as J'J would.
+    kept = (jnp.diagonal(verdict.upper) != 0) & (verdict.status < Status.NOT_FINITE)
+    upper = jnp.where(kept & kept[:, None], verdict.upper[:, :-1], 0)
+    stretch = back_substitute(upper, jnp.diag(kept.astype(dtype)))
+    for limit in columns[1:, indices]:
+        found = jnp.where(~kept & (found == limit), limit, found)
+    # A failed fit must not put NaN into derivatives that it shares with the others.
+    used = data.used & kept.any()
+    y, weight = jnp.where(used, y, 0), jnp.where(used, weight, 0)
+
+    def place(z: Array) -> Array:
+        return columns[0].at[indices].set(found + (stretch * z).sum(1))
+
+    def gradient(z: Array) -> Array:
+        value, *slopes = curve.at(inline.NO_NUMBERS, list(place(z)), free)(arrays)
+        jacobian = jnp.stack(slopes)
+        jacobian = jnp.where(used & jnp.isfinite(jacobian), jacobian, 0)
+        whitened = jnp.matmul(stretch.T, jacobian, precision=lax.Precision.HIGHEST)
+        return jnp.where(kept, (whitened * ((y - jnp.where(used, value, 0)) * weight**2)).sum(1), z)
+
+    def solve_linear(apply: Any, right: Array) -> Array:
+        return jnp.linalg.solve(jax.jacfwd(apply)(jnp.zeros_like(right)), right)
+
+    z = lax.custom_root(gradient, jnp.zeros_like(found), lambda _, z: z, solve_linear)
+    return place(z), verdict.status.astype(np.int8)
+
+
+def _minimize(
+    curve: Curve, free: tuple[int, ...], max_steps: int, points: Points, columns: Array
+) -> tuple[Array, Verdict]:
+    indices, points = np.array(free), points._replace(blocks=1)
     limits = (columns[1, indices], columns[2, indices]) if len(columns) > 1 else None
+    start = columns[0, indices] if limits is None else jnp.clip(columns[0, indices], *limits)
 
     def at(params: Array) -> Any:
         return curve.at(inline.NO_NUMBERS, list(columns[0].at[indices].set(params)), free)
 
-    def minimize(_: Any, start: Array) -> tuple[Array, Array]:
-        points = Points(jnp.where(data.used, y, np.nan)[None], weight[None], arrays, 1)
-        residuals = Residuals(at, False, points, OBJECTIVES["squared"], None, jnp.log, False)
-        factoring = Factoring.by_qr(curve.resolution)
-        dof = data.used.sum().astype(dtype) - len(free)
-        numbers = (
-            jnp.asarray(n, dtype)
-            for n in (0, dof, np.inf, jnp.linalg.norm(y * weight), curve.resolution)
-        )
-        goal = lm.Goal(limits, *numbers)
-        state = lm.minimize(
-            functools.partial(linearize.triangle_by_blocks, residuals),
-            lm.start(
-                start if limits is None else jnp.clip(start, *limits),
-                factoring,
-                0,
-                lm.DAMPING,
-                jnp.asarray(False),
-            ),
-            goal,
-            factoring,
-            lambda state, count: ~state.done & (count < max_steps),
-            functools.partial(linearize.bend, residuals),
-        )
-        status = judge(
-            state, goal, factoring, jnp.asarray(64 * curve.resolution**0.5, dtype)
-        ).status
-        status = jnp.where(jnp.isnan(weight).any(), Status.BAD_SIGMA, status)
-        return state.params, jnp.where(dof < 0, Status.TOO_FEW_POINTS, status).astype(dtype)
-
-    def condition(params: Array) -> Array:
-        """Zero at the optimum: the gradient, or the distance to a bound that holds."""
-        value, *slopes = at(params)(arrays)
-        jacobian = jnp.stack(slopes)
-        residual = (y - jnp.where(data.used, value, 0)) * weight**2
-        gradient = (jnp.where(data.used & jnp.isfinite(jacobian), jacobian, 0) * residual).sum(1)
-        for limit, pressed in zip(limits or (), (gradient <= 0, gradient >= 0), strict=False):
-            gradient = jnp.where((params == limit) & pressed, params - limit, gradient)
-        return gradient
-
-    found, status = lax.custom_root(
-        condition, columns[0, indices], minimize, _solve_linear, has_aux=True
+    residuals = Residuals(at, False, points, OBJECTIVES["squared"], None, jnp.log, False)
+    factoring = Factoring.by_qr(curve.resolution)
+    dof, size = (
+        (points.y == points.y).sum() - len(free),
+        jnp.nansum((points.y * jnp.asarray(points.weight)) ** 2) ** 0.5,
     )
-    return columns[0].at[indices].set(found), lax.stop_gradient(status).astype(np.int8)
-
-
-def _solve_linear(apply: Any, right: Array) -> Array:
-    """With the full Hessian, not J'J, and equilibrated so that units do not matter."""
-    hessian = jax.jacfwd(apply)(jnp.zeros_like(right))
-    scale = lax.stop_gradient(jnp.abs(jnp.diagonal(hessian)) ** -0.5)
-    return scale * jnp.linalg.solve(hessian * scale * scale[:, None], scale * right)
+    goal = lm.Goal(
+        limits,
+        *(jnp.asarray(each, start.dtype) for each in (0, dof, np.inf, size, curve.resolution)),
+    )
+    state = lm.minimize(
+        functools.partial(linearize.triangle_by_blocks, residuals),
+        lm.start(start, factoring, 0, lm.DAMPING, jnp.asarray(False)),
+        goal,
+        factoring,
+        lambda state, count: ~state.done & (count < max_steps),
+        functools.partial(linearize.bend, residuals),
+    )
+    verdict = judge(state, goal, factoring, jnp.asarray(64 * curve.resolution**0.5, start.dtype))
+    crossed = False if limits is None else (limits[0] > limits[1]).any()
+    faults = [dof < 0, jnp.isnan(jnp.asarray(points.weight)).any(), crossed]
+    status = jnp.select(
+        faults, [Status.TOO_FEW_POINTS, Status.BAD_SIGMA, Status.NOT_FINITE], verdict.status
+    )
+    return state.params, verdict._replace(status=status)

@@ -117,6 +117,7 @@ def test_every_way_to_leave_points_out(batch):
     calls = [
         (X, np.where(keep, y, np.nan), {}),
         (X, np.ma.array(spoiled, mask=~every), {}),
+        (X, list(np.ma.array(spoiled, mask=~every)), {}),
         (np.where(keep, X, np.nan), y, {}),
         (np.where(every, X, np.nan), y, {}),
         (X, y, {"where": keep}),
@@ -254,3 +255,13 @@ def test_progress_goes_to_standard_error(batch, capsys):
 def test_a_fault_names_its_cause(changes, error, message):
     with pytest.raises(error, match=message):
         jf.fit(**{"model": decay, "x": X, "y": decay(X, 9, 1, 2), "p0": [1, 1, 1]} | changes)
+
+
+def test_equal_bounds_fix_and_float32_answers_stay_inside(batch):
+    y, p0, _ = batch
+    pinned = jf.fit(decay, X, y, p0, bounds={"c": (10, 10)})
+    np.testing.assert_array_equal(pinned.cov, jf.fit(decay, X, y, p0, fixed={"c": 10}).cov)
+    capped = jf.fit(decay, X, y, p0, bounds={"k": (0.7, 1.1)}, dtype="float32")
+    rates = capped.params["k"].astype(float)
+    assert 0.7 <= rates.min() < 0.700001 and 1.099999 < rates.max() <= 1.1
+    assert np.array_equal(capped.at_bound["k"], (rates == rates.min()) | (rates == rates.max()))

@@ -161,3 +161,23 @@ def test_solve_maps_in_float32_and_marks_failures():
     assert np.isnan(found["k"]).tolist() == [index == 3 for index in range(20)]
     np.testing.assert_allclose(found["k"], plain["k"], rtol=1e-4)
     assert plain["k"][0] == pytest.approx(by_scipy(decay, X, y[0], p0[0])[0][1], rel=1e-5)
+
+
+def test_solve_keeps_float32_gradients_right_on_years_and_beside_a_bad_curve():
+    y = decays(3)[0]
+    slopes = np.polyfit(X, y.T, 1)[0]
+    y[0], y[2, 0] = np.nan, np.inf
+
+    def total_slope(unit):
+        return jnp.nansum(jf.solve(jf.models.line, X / unit, y, [0, 0])[:, 0])
+
+    assert float(jax.jit(jax.grad(total_slope))(1.0)) == pytest.approx(slopes[1], rel=1e-4)
+    by_gain = jax.grad(lambda gain: jf.solve(jf.models.line, X + 2000, y[1] * gain, [0, 0])[0])
+    assert float(jax.jit(by_gain)(1.0)) == pytest.approx(slopes[1], rel=1e-3)
+
+
+def test_complex_data_are_refused_where_they_would_lose_a_part():
+    with pytest.raises(TypeError, match="complex"):
+        jax.jit(lambda p: jf.losses.rss(decay, X, X + 1j, p))(np.ones(3))
+    with pytest.raises(TypeError, match="complex"):
+        jf.curve_fit(decay, X, X + 1j)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -199,3 +200,13 @@ def test_a_real_gpu_agrees_with_the_cpu():
     check_results_stay_on(jax.devices("gpu")[0], expected[0][0])
     y, p0, _ = decays(2)
     assert_matches(jf.fit(decay, X, y, p0, device="gpu")[0], by_scipy(decay, X, y[0], p0[0]))
+
+
+def test_a_result_outlives_its_hdf5_file(tmp_path):
+    y, p0, _ = decays(5)
+    with h5py.File(tmp_path / "y.h5", "w") as file:
+        fit = jf.fit(decay, X, file.create_dataset("y", data=y), p0)
+    for each in fit, pickle.loads(pickle.dumps(fit)):
+        assert "5 CONVERGED" in each.summary()
+        with pytest.raises(ValueError, match="no longer open"):
+            each.residuals()

@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
+import scipy.special
 import scipy.stats
 import statsmodels.api as sm
 from problems import X, assert_matches, by_scipy, decay, decays, errors, peak, peaks
@@ -239,3 +240,48 @@ def test_a_path_runs_from_the_start_to_the_optimum(method):
         path[0].tolist() == [30, 3, 10] and path[-1].tolist() == fit.popt.tolist() and len(path) > 4
     )
     assert np.all(np.diff(jf.losses.rss(decay, X, y, path)) < 1e-9)
+
+
+def test_poisson_with_no_background_reaches_the_edge_of_its_domain():
+    y = np.random.default_rng(0).poisson(decay(X, 6, 1, 0), (300, 64))
+    fit = jf.fit(decay, X, y, [5, 1, 0.1], loss="poisson")
+    i = fit.predict(X).min(1).argmin()
+
+    def deviance(p):
+        model = np.maximum(decay(X, *p), 1e-300)
+        return 2 * (model - y[i] + scipy.special.xlogy(y[i], y[i] / model)).sum()
+
+    edge = {"type": "ineq", "fun": lambda p: decay(X[-1], *p)}
+    best = scipy.optimize.minimize(deviance, [6, 1, 0.1], constraints=edge, tol=1e-12)
+    assert fit.cost[i] == pytest.approx(best.fun, abs=1e-3)
+    assert jf.fit(decay, X, y, shared="k", loss="poisson").success.all()
+
+
+def test_errors_of_a_global_fit_take_no_account_of_bounds():
+    y = decay(X, 100, 1.2, 10) + np.random.default_rng(0).normal(size=(6, 64))
+    free = jf.fit(decay, X, y, [80, 1, 0], shared="k")
+    capped = jf.fit(decay, X, y, [80, 1, 0], shared="k", bounds={"c": (None, 10)})
+    assert capped.at_bound["c"].any()
+    np.testing.assert_allclose(errors(capped), errors(free), rtol=0.02)
+
+
+def test_intervals_of_a_parameter_on_its_bound_and_of_one_tied_to_it():
+    (y,), (p0,), _ = decays(1)
+    fit = jf.fit(decay, X, y, p0, bounds={"k": (None, 0.999 * by_scipy(decay, X, y, p0)[0][1])})
+    profile, bootstrap = (fit.conf_int(method=m)["k"] for m in ("profile", "bootstrap"))
+    assert bootstrap == pytest.approx(profile, abs=0.4 * fit.stderr["k"])
+    tied = jf.fit(decay, X, y, p0, tied={"c": "5/k"}).conf_int(method="profile")
+    assert tied["c"] == pytest.approx((5 / tied["k"][1], 5 / tied["k"][0]))
+
+
+def test_robust_errors_survive_data_that_mostly_tie():
+    y = np.round(np.random.default_rng(0).normal(3, 0.5, (500, 64)))
+    fit = jf.fit(jf.models.line, X, y, loss="huber")
+    assert np.median(fit.stderr["slope"]) == pytest.approx(fit.params["slope"].std(), rel=0.15)
+
+
+def test_a_poisson_prediction_band_is_in_counts():
+    y = np.random.default_rng(0).poisson(np.exp(6 - 1.6 * X))
+    fit = jf.fit("exp(k*x + b)", X, y, loss="poisson")
+    expected = scipy.stats.poisson.interval(0.95, fit.predict([3.5, 5]))
+    np.testing.assert_allclose(fit.band([3.5, 5], kind="prediction"), expected, atol=1)

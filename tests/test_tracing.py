@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.interpolate
 import scipy.special
 from problems import X, assert_matches, by_scipy, decay, decays
 
@@ -221,3 +222,45 @@ def test_tiles_agree_with_scipy_on_a_model_of_those_functions():
         y = np.asarray(model(X, *truth)) + np.random.default_rng(0).normal(0, 0.05, (5, 64))
         expected = by_scipy(model, X, y[4], truth)
     assert_matches(jf.fit(model, X, y, [1.8, 3.05, 0.8, 2.3])[4], expected)
+
+
+def scaled_step(carry, x):
+    return carry, GAIN * carry * x
+
+
+@jax.jit
+def jitted_helper(x):
+    return GAIN * x
+
+
+def test_inner_functions_that_jax_has_cached_do_not_go_stale(monkeypatch, compilations):
+    models = [lambda x, a: jax.lax.scan(scaled_step, a, x)[1], lambda x, a: a * jitted_helper(x)]
+    for gain in 3.0, 2.0:
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert [jf.fit(m, X, 6 * X).params["a"] for m in models] == pytest.approx([6 / gain] * 2)
+    compilations.clear()
+    jf.fit(models[0], X, X)
+    assert not compilations
+
+
+@pytest.mark.filterwarnings("ignore::jaxfit.SlowModelWarning")
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, a, b: scipy.special.betainc(a, b, x / 5),
+        np.vectorize(lambda x, a, b: a * x if x < b else a * b),
+    ],
+    ids=["no derivative", "vectorize"],
+)
+def test_other_models_that_need_the_host(model):
+    y = model(X, 2.0, 3.0) + np.random.default_rng(0).normal(0, 0.01, 64)
+    assert_matches(jf.fit(model, X, y, [1.5, 2.5]), by_scipy(model, X, y, [2, 3]))
+
+
+@pytest.mark.filterwarnings("ignore::jaxfit.SlowModelWarning")
+def test_a_host_model_is_searched_within_its_domain():
+    table = scipy.interpolate.interp1d(np.linspace(-0.3, 5, 40), np.sin(np.linspace(-0.3, 5, 40)))
+    fit = jf.fit(lambda x, a, s: a * table(x - s), X, 2 * table(X - 0.1), bounds={"s": (0, 0.2)})
+    assert fit.popt == pytest.approx([2, 0.1])
+    with pytest.raises(TypeError, match="returned None"):
+        jf.fit(lambda x, a: None, X, X)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.special
 import scipy.stats
 from problems import X, assert_matches, by_scipy, decay, decays, errors, peak, peaks
 
@@ -172,3 +173,34 @@ def test_flat_dose_response_curves_have_no_confident_ec50(reference):
     assert fit.shape == (186,) and (chance > 0.01).sum() > 90
     assert not np.any((chance > 0.01) & (fit.stderr["ec50"] < fit.params["ec50"]))
     assert fit.success[chance < 1e-6].mean() > 0.5  # many of the others reach no plateau
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_bound_where_the_slope_is_infinite_is_no_trap(start):
+    y = 1 + 2 * X + np.random.default_rng(0).normal(0, 0.01, 64)
+    for model in "c + sqrt(d)*x - 0.01*d*x", "c + (d*x*x)^0.45":
+        fit = jf.fit(model, X, y, [1, start], bounds={"d": (0, 200)})
+        assert fit.success and fit.r2 > 0.99
+
+
+def test_a_quotient_of_huge_exponentials_keeps_its_derivative():
+    x = np.append(np.linspace(-3, 3, 30), [400, 500])
+    y = 5 * scipy.special.expit(x) + np.random.default_rng(0).normal(0, 0.05, 32)
+    expected = by_scipy(lambda x, a, k: a * scipy.special.expit(k * x), x, y, [5, 1])
+    assert_matches(jf.fit("a*exp(k*x)/(1 + exp(k*x))", x, y, [4, 1.1]), expected, 1e-5)
+
+
+@pytest.mark.parametrize("copies", [(), (2,)])
+def test_a_symmetric_start_on_a_saddle_is_no_success(copies):
+    y = peak(X, 1, 1.5, 0.4, 0) + peak(X, 1, 3.5, 0.4, 0)
+    fit = jf.fit(
+        peak, X, np.broadcast_to(y, (*copies, 64)), [1, 2.5, 0.4, 0], fixed={"s": 0.4, "c": 0}
+    )
+    np.testing.assert_allclose(np.abs(fit.params["m"] - 2.5), 1, atol=0.02)
+
+
+@quiet
+def test_a_parameter_that_runs_away_has_no_finite_error():
+    y = 5 - 0.3 * X - 0.002 * X**2 + np.random.default_rng(0).normal(0, 0.001, 64)
+    fit = jf.fit("a*exp(-x/tau) + c", X, y, [5, 2, 0])
+    assert not fit.success and fit.stderr["tau"] > fit.params["tau"]

@@ -112,12 +112,16 @@ def solve(
         linearize(state.params)
     found = (at_end or passes)[-1]
     shape, upper, factor, variance = found, state.local.matrix, verdict.variance, verdict.variance
-    if first.loss in SHAPES:
-        params = np.where(used, found.params, start)
-        shape = sweep(
-            params, lambda batch, settings: rounds.assess(pipeline.for_squares(batch), settings)
-        )
+    params = np.where(used, found.params, start)
+    if first.loss in SHAPES or first.bounds is not None:  # errors come from the plain Jacobian
+
+        def plain(batch: Batch, settings: Settings) -> Solution:
+            batch = pipeline.for_squares(batch) if batch.loss in SHAPES else batch
+            return rounds.assess(batch.replace(bounds=None), settings)
+
+        shape = sweep(params, plain)
         upper = _merged(shape, used, n_own, 0)
+    if first.loss in SHAPES:
         scaled = [
             weighted_residuals(prepared(block, params), found.params[:, block]).ravel()
             for block in blocks

@@ -15,7 +15,7 @@ from jaxfit.engine.spec import Control, Spec
 from jaxfit.engine.tiles import Tile, ceil_divide, load_tile
 from jaxfit.model.elementary import Elementary
 from jaxfit.solvers import linearize, lm
-from jaxfit.solvers.linalg import Factoring
+from jaxfit.solvers.linalg import Factoring, stacked
 from jaxfit.solvers.linearize import Points, Residuals
 from jaxfit.solvers.objectives import OBJECTIVES, SHAPES
 from jaxfit.solvers.verdict import Verdict, judge
@@ -136,20 +136,23 @@ def _fit_tile(
     spoiled = status >= Status.NOT_FINITE
     found = dict(zip(free, state.params, strict=True))
     estimates = [
-        *(found.get(index, held[index]) for index in range(n_params)),
-        *(verdict.stderr[i] if i < moving else zero for i in range(size)),
-        *(verdict.correlation[i, j] if i < moving else zero for i in range(size) for j in range(i)),
+        stacked([found.get(index, held[index]).astype(float) for index in range(n_params)])
     ]
-    rows = [
-        *(jnp.where(spoiled, np.nan, each) for each in (cost, *sums, verdict.variance)),
-        settings[-1] if spec.loss in SHAPES else zero + np.nan,
-        *(tile.tss, tile.n_points, verdict.dof, steps, status),
-        *(jnp.where(spoiled, np.nan, each) for each in estimates),
+    unmoved = ((0, size - moving),) + ((0, 0),) * zero.ndim
+    if moving:
+        correlation = jnp.pad(verdict.correlation, (unmoved[0], *unmoved))
+        estimates += [jnp.pad(verdict.stderr, unmoved), *(correlation[i, :i] for i in range(size))]
+    else:
+        estimates.append(jnp.zeros((size * (size + 1) // 2, *zero.shape)))
+    scale = settings[-1] if spec.loss in SHAPES else zero + np.nan
+    parts = [
+        jnp.where(spoiled, np.nan, jnp.stack([cost, *sums, verdict.variance])),
+        jnp.stack([scale, tile.tss, tile.n_points, verdict.dof, steps, status], dtype=float),
+        jnp.where(spoiled, np.nan, jnp.concatenate(estimates, dtype=float)),
     ]
-    table = jnp.stack(rows, dtype=np.float64)
-    if spec.moving is None:
-        return table
-    return jnp.concatenate([table, verdict.upper.reshape(-1, *steps.shape)])
+    if spec.moving is not None:
+        parts.append(verdict.upper.reshape(-1, *zero.shape))
+    return jnp.concatenate(parts, dtype=float)
 
 
 def _factoring(spec: Spec, resolution: float) -> Factoring:

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.rounds import (
+    MANY,
     assess,
     is_linear,
     solve_carefully,
@@ -18,28 +19,58 @@ _PERFECT = 1e-26  # of RSS to the spread of y
 
 def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
     """Levenberg-Marquardt from `batch.params`. Linear models need one step, and get a check."""
-    if not uses_tiles(batch, settings):
-        solution = solve_carefully(batch, settings, out)
-        if len(batch) > 1 or not is_final(solution):
-            _second_chances(batch, settings, solution, np.flatnonzero(unsettled(solution)), False)
-        return solution
-    solution, hard = solve_in_tiles(batch, settings, out)
+    in_tiles = uses_tiles(batch, settings)
+    if in_tiles:
+        solution, hard = solve_in_tiles(batch, settings, out)
+        if len(hard):
+            rest, reached = batch.take(hard), solution.params[:, hard]
+            onward = solve_carefully(
+                rest.replace(params=np.where(np.isnan(reached), rest.params, reached)), settings
+            )
+            onward.steps[:] += solution.steps[hard]
+            solution.put(hard, onward)
+    else:
+        solution, hard = solve_carefully(batch, settings, out), np.arange(len(batch))
+        if len(batch) == 1 and is_final(batch, solution):
+            return solution
     if len(hard):
-        rest = batch.take(hard)
-        reached = solution.params[:, hard]
-        onward = solve_carefully(
-            rest.replace(params=np.where(np.isnan(reached), rest.params, reached)), settings
-        )
-        onward.steps[:] += solution.steps[hard]
-        solution.put(hard, onward)
-        _second_chances(batch, settings, solution, hard[unsettled(onward)], True)
+        _second_chances(batch, settings, solution, hard[unsettled(solution)[hard]], in_tiles)
+    if (
+        settings.n_fits < MANY
+        and settings.max_steps
+        and batch.moving is None
+        and not is_linear(batch)
+    ):
+        _leave_saddles(batch, settings, solution)
     return solution
 
 
-def is_final(solution: Solution) -> bool:
-    """Whether a single careful fit needs nothing more: it converged, and is not perfect."""
+def is_final(batch: Batch, solution: Solution) -> bool:
+    """Whether a single careful fit needs nothing more: it converged, moved, and is not perfect."""
     status, rss, tss = solution.status[0], solution.rss[0], solution.tss[0]
-    return not status and tss > 0 and rss > _PERFECT * tss
+    return not status and tss > 0 and rss > _PERFECT * tss and not _unmoved(batch, solution).any()
+
+
+def _unmoved(batch: Batch, solution: Solution) -> np.ndarray:
+    return np.abs(solution.params - batch.params).take(batch.free, 0) < 1e-3 * solution.stderr
+
+
+def _leave_saddles(batch: Batch, settings: Settings, solution: Solution) -> None:
+    """With symmetric data, a round start can be a maximum or a saddle, where the gradient is zero too.
+
+    So a parameter that never moved is pushed, unless all stood still at a good fit.
+    """
+    unmoved, free = _unmoved(batch, solution), list(batch.free)
+    if batch.bounds is not None:
+        unmoved &= batch.bounds[0, free] < batch.bounds[1, free]
+    doubtful = unmoved.any(0) & (~unmoved.all(0) | (solution.rss > 0.1 * solution.tss))
+    fits = np.flatnonzero(
+        doubtful & (solution.status == Status.CONVERGED) & np.isfinite(solution.variance)
+    )
+    if len(fits):
+        rest, params = batch.take(fits), solution.params[:, fits]
+        params[free] += np.where(unmoved[:, fits], 0.3 * solution.stderr[:, fits], 0)
+        solution.keep_better(fits, solve_carefully(rest.replace(params=params), settings))
 
 
 def _second_chances(

@@ -49,6 +49,16 @@ def estimate_scale(batch: Batch, params: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         y = batch.used_y() if batch.sigma is None else batch.used_y() / batch.sigma
         floor = 1e-12 * np.nansum(np.abs(y), 1) / count
+        # Of a few distinct levels one can be matched exactly, yet the noise is their spacing.
+        coarse = np.flatnonzero(2 * median * count < np.nansum(sizes, 1))
+        steps = np.diff(np.sort(y[coarse], axis=1), axis=1)
+        spacing = steps.min(1, where=steps > 0, initial=np.inf)
+        tied = (
+            (2 * (steps > 0).sum(1) < count[coarse])
+            & (spacing < np.inf)
+            & (batch.loss != "absolute")
+        )
+        floor[coarse[tied]] = spacing[tied] / 2
     scale = TUNING[batch.loss] * np.maximum(median / ndtri(0.75), floor)
     return np.where((scale > 0) & (scale < np.inf), scale, 1.0)
 
@@ -58,7 +68,7 @@ def _least_absolute(batch: Batch, settings: Settings, solve: Solver) -> Solution
     rest = batch.replace(scale=estimate_scale(batch, batch.clipped(batch.params)))
     solution = solve(rest, settings._replace(tol=0.1))
     noise, steps = estimate_scale(batch, solution.params), solution.steps
-    last = max(settings.tol / (10 * batch.n_points**0.5), 1e-8)
+    last = max(settings.tol / (10 * batch.n_points**0.5), 1e-8, 1e-10 * batch.n_points)
     for share in np.geomspace(0.2, last, 1 + int(np.log(0.2 / last) / np.log(8))):
         params = np.where(np.isnan(solution.params), batch.params, solution.params)
         rest = batch.replace(params=params, scale=noise * share)

@@ -14,7 +14,7 @@ from jaxfit.engine.spec import Control, Spec
 from jaxfit.solvers.lm import DAMPING
 from jaxfit.status import Status
 
-_MANY = 4096  # fits in a call, from which those that hold only noise are not pursued
+MANY = 4096  # fits in a call, from which rare troubles are not worth everyone's time
 
 
 class Round(NamedTuple):
@@ -31,7 +31,9 @@ _GPU_ROUNDS = (Round(0, 5, 0, 0.5), Round(0, 5, 0, 0.25), *[Round(0, 23, 0, 0.05
 
 def uses_tiles(batch: Batch, settings: Settings) -> bool:
     small = batch.n_points <= plans.MAX_LANE_WIDTH and len(batch.free) <= plans.MAX_LANE_PARAMS
-    return settings.n_fits > 1 and batch.curve.traced and small
+    # With many parameters a tile takes long to compile, which few fits do not repay.
+    enough = 1 if len(batch.free) <= 16 else MANY
+    return settings.n_fits > enough and batch.curve.traced and small
 
 
 def solve_in_tiles(
@@ -57,7 +59,7 @@ def solve_in_tiles(
         else:
             found.steps[:] += solution.steps[moving]
             solution.put(moving, found)
-        if number == 1 and settings.n_fits >= _MANY and not exact:
+        if number == 1 and settings.n_fits >= MANY and not exact:
             failed = np.flatnonzero(unsettled(solution))
             idle = failed[only_noise(batch.take(failed), solution.take(failed))]
             _give_up(batch, solution, idle)
@@ -66,7 +68,9 @@ def solve_in_tiles(
             break
         if not len(moving):
             moving = np.flatnonzero(unsettled(solution))
-    hard = unsettled(solution) | ((solution.status == Status.NOT_FINITE) & (solution.steps > 0))
+    # Sound data that are not finite here may be so only in float32, or where its steps led.
+    overflowed = (solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss)
+    hard = unsettled(solution) | (overflowed & ((solution.steps > 0) | settings.single_precision))
     if budget <= 0:
         hard &= solution.status != Status.MAX_STEPS
     hard[idle] = False
@@ -157,7 +161,7 @@ def explore(batch: Batch, settings: Settings, steps: int) -> Solution:
     """A few float64 steps towards a loose tolerance, to compare starts. One step is undamped."""
     damping = DAMPING if steps > 1 else 0
     control = Control(0, batch.n_points, 0, steps, steps, 0, 1e-2, damping, batch.known_variance)
-    if uses_tiles(batch, settings._replace(n_fits=2)):
+    if uses_tiles(batch, settings._replace(n_fits=MANY + 1)):
         return run_tiles(batch, settings._replace(single_precision=False), control, rough=False)
     spec = _careful_spec(batch, settings)
     return launch(batch, spec, control, settings, devices.host_device())

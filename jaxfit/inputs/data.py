@@ -77,7 +77,15 @@ def numeric(value: Any, name: str, kinds: str = "biuf") -> Any:
     return value
 
 
+def _holds_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and not np.isscalar(value[0]) and any(map(_holds_mask, value))
+    return isinstance(value, np.ma.MaskedArray)
+
+
 def _in_memory(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, list | tuple) and _holds_mask(value):
+        value = [_in_memory(each, name) for each in value]
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.nan, value.data)
     try:

@@ -120,6 +120,12 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
             f"y is negative at {_place(batch, int(bad.argmax()))}, but loss='poisson' takes "
             "counts; use another loss"
         )
+    if (bad := ~np.isfinite(batch.clipped(batch.params)[:, 0])).any():
+        index = int(bad.argmax())
+        raise ValueError(
+            f"the model is not finite at p0: {problem.parameters.names[index]} is not a finite "
+            f"number; correct it in {'p0 or bounds' if index in batch.free else 'fixed'}"
+        )
     if batch.missing:
         raise ValueError(
             "the model is not finite at any start that was tried; give p0, or leave out the "

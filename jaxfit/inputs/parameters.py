@@ -38,6 +38,12 @@ class Parameters:
         sides = [pair[side] for side in (0, 1) for pair in self.bounds]
         return _table(sides, fits, count).reshape(2, -1, count)
 
+    def example(self) -> list[float]:
+        """Plausible values for the first fit, within its bounds."""
+        values = [1.0 if v is None else v if type(v) is float else v[0] for v in self.values]
+        limits = self.limits(slice(0, 1), 1)
+        return values if limits is None else np.clip(values, *limits[:, :, 0]).tolist()
+
     def untied(self, model: Model) -> Callable[..., Any]:
         """The model's function of `names` alone."""
         if not self.ties:
@@ -97,6 +103,10 @@ def read_parameters(
     held = {
         name: per_fit(value, f"fixed[{name!r}]", batch, copy=True) for name, value in held.items()
     }
+    given = _read_bounds(model, bounds, batch)
+    for name, (lower, upper) in given.items():
+        if name not in (*held, *ties, *shared) and np.size(lower) and np.all(lower == upper):
+            held[name] = lower
     known = {**model.defaults, **named_values(model, p0, "p0", batch, (*held, *ties)), **held}
     free = sorted(
         (i for i, name in enumerate(names) if name not in held), key=lambda i: names[i] in shared
@@ -104,7 +114,6 @@ def read_parameters(
 
     limits = None
     if bounds is not None or model.bounds:
-        given = _read_bounds(model, bounds, batch)
         for name, (lower, upper) in given.items():
             if name in ties and (np.any(lower > -np.inf) or np.any(upper < np.inf)):
                 raise ValueError(

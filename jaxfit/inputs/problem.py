@@ -117,9 +117,7 @@ class Problem:
         function = function or self.parameters.untied(self.model)
         if self.data.is_complex:
             function = _in_parts(function)
-        example = [
-            1.0 if v is None else v if type(v) is float else v[0] for v in self.parameters.values
-        ]
+        example = self.parameters.example()
         return trace(function, x, shape, example)
 
     def _around_gaps(self, x: Predictors, shape: tuple[int, ...]) -> Traced | None:

@@ -84,7 +84,17 @@ class StoredRows:
     def __init__(self, array: Any, layout: Layout) -> None:
         self.array, self.layout = array, layout
 
+    def __getstate__(self) -> dict[str, Any]:
+        # An open HDF5 file does not pickle. A result then travels without its data.
+        return vars(self) | (
+            {"array": None} if type(self.array).__module__.startswith("h5py") else {}
+        )
+
     def __getitem__(self, fits: Selection) -> Any:
+        if self.array is None or not getattr(getattr(self.array, "id", None), "valid", True):
+            raise ValueError(
+                "the data's HDF5 file is no longer open here; use the result while it is"
+            )
         if not isinstance(fits, slice):
             runs = np.split(fits, np.flatnonzero(np.diff(fits) != 1) + 1)
             return np.concatenate([self[slice(int(run[0]), int(run[-1]) + 1)] for run in runs])

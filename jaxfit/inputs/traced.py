@@ -31,7 +31,7 @@ def as_floats(value: Any, name: str = "an argument") -> Any:
         return np.asarray(numeric(value, name), float)
     # NumPy arrays are copied, because JAX ties each object to the precision that it first had.
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        value = np.array(np.ma.filled(np.ma.asarray(value, float), np.nan))
+        value = np.array(numeric(value, name, "biufc"))
     array = jnp.asarray(value)
     if array.dtype.kind == "c":
         raise TypeError(

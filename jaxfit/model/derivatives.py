@@ -16,6 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxfit.model.program import CALLS, CUSTOM_CALLS, Op, Program, flatten, run
 
+# For the infinite slope of a root at zero: its sign decides whether a fit leaves a bound there.
+_STEEP = 1e8
+
 
 def finite_or_zero(values: Array) -> Array:
     return lax.select(jnp.isfinite(values), values, jnp.zeros_like(values))
@@ -41,10 +44,38 @@ def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Any]:
     power = lax.pow(base, exponent)
     terms = []
     if not isinstance(tangents[0], SymbolicZero):
-        terms.append(power * (exponent * tangents[0] / base))
+        at_zero = jnp.where(exponent < 1, _STEEP, exponent == 1)
+        terms.append(jnp.where(base == 0, at_zero, power * (exponent / base)) * tangents[0])
     if not isinstance(tangents[1], SymbolicZero):
         terms.append(power * (jnp.log(jnp.abs(base)) * tangents[1]))
     return power, terms[0] if len(terms) == 1 else sum(map(finite_or_zero, terms))
+
+
+@jax.custom_jvp
+def _root(value: Array) -> Array:
+    return lax.sqrt(value)
+
+
+_root.defjvps(lambda tangent, root, _: tangent * jnp.where(root == 0, _STEEP, 0.5 / root))
+
+
+@jax.custom_jvp
+def _quotient(above: Array, below: Array) -> Array:
+    return lax.div(above, below)
+
+
+@functools.partial(_quotient.defjvp, symbolic_zeros=True)
+def _quotient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """JAX's rule squares the divisor, which overflows in e^x / (1 + e^x) long before that does."""
+    quotient = lax.div(*primals)
+    if isinstance(tangents[1], SymbolicZero):
+        return quotient, tangents[0] / primals[1]
+    if isinstance(tangents[0], SymbolicZero):
+        return quotient, quotient * (-tangents[1] / primals[1])
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
+
+
+_RULES = {"pow": _power, "sqrt": _root, "div": _quotient}
 
 
 def output_given(program: Program, values: dict[int, Any], slots: Sequence[int]) -> Any:
@@ -60,8 +91,12 @@ def output_given(program: Program, values: dict[int, Any], slots: Sequence[int])
         if len(paths) > 1:
             pairs = zip(op.inputs, operands, strict=True)
             operands = tuple(_repaired(v) if slot in paths else v for slot, v in pairs)
-        if op.primitive is lax.pow_p and kinds == ["f", "f"] and _reuses(program, op):
-            return _power(*operands)
+        if (
+            op.primitive.name in _RULES
+            and set(kinds) == {"f"}
+            and len({v.dtype for v in operands}) == 1
+        ):
+            return _RULES[op.primitive.name](*operands)
         return op.bind(*operands)
 
     def output(*inputs: Any) -> Any:
@@ -70,10 +105,6 @@ def output_given(program: Program, values: dict[int, Any], slots: Sequence[int])
         return changed[program.outputs[0]]
 
     return output
-
-
-def _reuses(program: Program, op: Op) -> bool:
-    return program.types[op.inputs[0]].dtype == program.types[op.inputs[1]].dtype
 
 
 @functools.lru_cache(maxsize=128)

@@ -272,7 +272,7 @@ def _read_signature(
     if hasattr(function, "lower") and hasattr(function, "__wrapped__"):
         function = function.__wrapped__  # jax.jit would answer from its own, maybe stale, trace
     # `partial` makes every argument after a settled one keyword-only, so ask the function beneath.
-    signature, options = inspect.signature(function), set()
+    signature, options = inspect.signature(getattr(function, "pyfunc", function)), set()
     declared = signature
     if isinstance(function, functools.partial):
         declared, options = inspect.signature(function.func), set(function.keywords)
@@ -283,7 +283,9 @@ def _read_signature(
     keywords: list[str] = []
     defaults: dict[str, float] = {}
     skipped = False
-    for each in list(signature.parameters.values())[1:]:
+    for place, each in enumerate(signature.parameters.values()):
+        if not place and each.kind is not each.VAR_POSITIONAL:
+            continue  # x
         if each.kind is each.VAR_POSITIONAL:
             if given is None:
                 error = _UncountedError(

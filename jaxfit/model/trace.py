@@ -1,6 +1,8 @@
 """Turn a model's function into a `Curve` and the values that it captured."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import os
 import traceback
@@ -11,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
+from jax.extend import core
 
 from jaxfit.cache import Cache
 from jaxfit.model.curves import Curve, PointwiseCurve, WholeCurve
@@ -23,6 +27,9 @@ from jaxfit.status import SlowModelWarning
 
 Shape = tuple[int, ...]
 _EPSILON = float(np.finfo(np.float64).eps)
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# JAX's caches tell contexts apart, so under a new value of this one it remembers nothing.
+_occasion, _occasions = jax.make_user_context(), itertools.count()
 _traces = Cache(256)
 _warned: dict[Any, Any] = {}
 
@@ -108,11 +115,15 @@ def _trace(
                 jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape
             )
 
-        shapes = [a.shape for a in given] + [()] * count
+        inputs = [
+            jax.ShapeDtypeStruct(s, np.float64) for s in [a.shape for a in given] + [()] * count
+        ]
         with jax.enable_x64(True), numpy_on_tracers(), np.errstate(all="ignore"):
-            return flatten(
-                jax.make_jaxpr(call)(*(jax.ShapeDtypeStruct(s, np.float64) for s in shapes))
-            )
+            closed = jax.make_jaxpr(call)(*inputs)
+            if _has_inner_functions(closed.jaxpr):
+                with _occasion(next(_occasions)):
+                    closed = jax.make_jaxpr(call)(*inputs)
+            return flatten(closed)
 
     try:
         program = program_of(function)
@@ -142,8 +153,37 @@ def _trace(
     own = (() if capture_x else x.own) + (False,) * len(arrays)
     kind, size = (PointwiseCurve, 0) if pointwise else (WholeCurve, math.prod(shape))
     curve = kind(own, resolution, size, program.keyed(not pointwise))
+    if not pointwise:
+        _check_derivatives(curve, len(numbers), count)
     values = np.array([constants[slot] for slot in numbers], float)
     return Traced(curve, values, tuple(constants[slot] for slot in arrays), not capture_x, shape)
+
+
+def _has_inner_functions(jaxpr: Any) -> bool:
+    """Whether a loop body or a jitted helper was traced, perhaps with other globals."""
+    for eqn in jaxpr.eqns:
+        for inner in core.jaxprs_in_params(eqn.params):
+            is_jax = _JAX_FOLDER in (inner.debug_info.func_src_info or "")
+            if (
+                eqn.primitive.name not in ("jit", "custom_jvp_call")
+                or not is_jax
+                or _has_inner_functions(inner)
+            ):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=128)
+def _check_derivatives(curve: WholeCurve, n_numbers: int, count: int) -> None:
+    """Raise now if JAX has no rule for some operation, while the host can still take over."""
+    program = curve.program
+    inputs = [program.types[slot] for slot in program.inputs]
+
+    def columns(*values: Any) -> Any:
+        return curve.at(values[:n_numbers], values[-count:], range(count))(values[n_numbers:-count])  # type: ignore[arg-type]
+
+    with jax.enable_x64(True):
+        jax.eval_shape(columns, *inputs)
 
 
 def checked_output(output: Any, x: Predictors, shape: Shape | None, dtype: Any = np.float64) -> Any:
@@ -182,14 +222,7 @@ def _on_host(
         pairs = zip(arrays, x.arrays, strict=True)
         return function(x.pack([a.reshape(like.shape) for a, like in pairs]), *params)
 
-    try:  # a plain bug shows here, with its own traceback
-        with np.errstate(all="ignore"), jax.enable_x64(True):
-            output = np.asarray(
-                call([np.array(a, float) for a in x.arrays], *np.array(example, float))
-            )
-        shape = checked_output(output, x, shape).shape
-    except ArithmeticError:
-        shape = shape or x.arrays[0].shape
+    shape = _output_shape(call, x, shape, np.array(example, float))
     filename, line, source = failing_line(error)
     warnings.warn_explicit(
         f"JAX cannot trace the model at `{source}` ({str(error).splitlines()[0][:120]}), so it is "
@@ -206,13 +239,32 @@ def _on_host(
     )
 
 
+def _output_shape(
+    call: Callable[..., Any], x: Predictors, shape: Shape | None, example: np.ndarray
+) -> Shape:
+    """Call the model. A bug shows here with its traceback; an edge of its domain does not."""
+    errors = []
+    for factor in 1, 0.1, 10, 0, -1, np.linspace(0.1, 3, len(example)):
+        try:
+            with np.errstate(all="ignore"), jax.enable_x64(True):
+                output = call([np.array(a, float) for a in x.arrays], *(example * factor))
+        except ArithmeticError:
+            return shape or x.arrays[0].shape
+        except ValueError as error:
+            errors.append(error)
+            continue
+        if output is None:
+            raise TypeError("the model returned None; add a return statement")
+        return checked_output(np.asarray(output), x, shape).shape
+    raise errors[0]
+
+
 def failing_line(error: Exception) -> tuple[str, int, str]:
     """The file, number and text of the model's own line at which `error` arose."""
     ours = os.path.dirname(os.path.dirname(__file__))
     frames = traceback.extract_tb(error.__traceback__)
     libraries = tuple(
-        os.path.join(os.path.dirname(os.path.dirname(np.__file__)), name) + os.sep
-        for name in ("jax", "numpy", "scipy")
+        os.path.dirname(module.__file__ or "") + os.sep for module in (jax, np, scipy)
     )
     theirs = [f for f in frames if not f.filename.startswith((ours + os.sep, *libraries))]
     frame = (theirs or frames)[-1]

@@ -42,13 +42,23 @@ def band(
     values, errors = _at_new_x(outcome, x, batch, True)
     column = (slice(None),) + (None,) * (values.ndim - 1)
     with np.errstate(all="ignore"):
+        if kind == "prediction" and problem.loss == "poisson":
+            from scipy.stats import nbinom
+
+            # Counts about a mean that is itself uncertain follow a negative binomial.
+            mean, doubt = (
+                np.maximum(values, 1e-12),
+                np.maximum(errors**2, 1e-9 * np.abs(values) + 1e-21),
+            )
+            low, high = nbinom.interval(level, mean**2 / doubt, mean / (mean + doubt))
+            return np.where(np.isinf(errors), 0, low), np.where(np.isinf(errors), np.inf, high)
         if kind == "prediction":
             noise = (
                 solution.variance
                 if problem.loss == "squared"
                 else solution.chi2 / outcome.own_dof()
             )
-            noise = np.abs(values) if problem.loss == "poisson" else noise[column]
+            noise = noise[column]
             errors = np.sqrt(
                 errors**2 + noise * _new_sigma(outcome, sigma, batch, values.shape) ** 2
             )

@@ -6,6 +6,7 @@ from jaxfit.engine import pipeline
 from jaxfit.engine.batch import Batch, Selection, Settings, Solution
 from jaxfit.engine.evaluate import predictions
 from jaxfit.engine.workers import each_block, split
+from jaxfit.model.numpy_calls import on_host
 from jaxfit.results.curves import checked_residuals
 from jaxfit.results.derived import standard_errors
 from jaxfit.results.outcome import Outcome
@@ -77,6 +78,11 @@ def intervals(
     each_block(work, blocks, settings, None)
     for place, index in enumerate(parameters.free):
         low[parameters.names[index]], high[parameters.names[index]] = ends[:, place]
+    for name, tie in zip(parameters.tied, parameters.ties, strict=True):
+        if len(tie.names) == 1:  # its interval is the image of that one parameter's
+            with on_host():
+                images = [np.asarray(tie((), each[tie.names[0]])) for each in (low, values, high)]
+            low[name], high[name] = np.min(images, axis=0), np.max(images, axis=0)
     return low, high
 
 
@@ -213,4 +219,11 @@ def _bootstrap(
             found.params[free] - np.stack([ratio[..., -rank], ratio[..., rank - 1]]) * found.stderr
         )
     ends = np.where(np.isinf(found.stderr), np.array([-np.inf, np.inf])[:, None, None], ends)
-    return ends if batch.bounds is None else np.clip(ends, *batch.bounds[:, free])
+    if batch.bounds is None:
+        return ends
+    # The ratio would reflect refits that pile up on a bound to its far side.
+    lower, upper = batch.bounds[:, free]
+    refits = np.sort(again.params[free].reshape(ratio.shape), axis=2)
+    quantiles = np.stack([refits[..., rank - 1], refits[..., -rank]])
+    piled = (quantiles[0] <= lower) | (quantiles[1] >= upper)
+    return np.where(piled, quantiles, np.clip(ends, lower, upper))

@@ -50,6 +50,8 @@ class Outcome(NamedTuple):
     def values(self) -> dict[str, np.ndarray]:
         """Every parameter by name."""
         parameters, params = self.problem.parameters, self.solution.params
+        if self.settings.single_precision and parameters.bounds is not None:
+            params = np.clip(params, *self.limits())
         if not parameters.tied:
             return dict(zip(parameters.names, params, strict=True))
         with on_host():
@@ -63,12 +65,15 @@ class Outcome(NamedTuple):
         open_ = np.broadcast_to(
             np.array([-np.inf, np.inf])[:, None, None], (2, *self.solution.params.shape)
         )
+        if limits is not None and self.settings.single_precision:  # rounded inwards
+            with np.errstate(over="ignore"):
+                rounded = limits.astype(np.float32)
+            outside = np.stack([rounded[0] < limits[0], rounded[1] > limits[1]])
+            return np.where(outside, np.nextafter(rounded, rounded[::-1]), rounded)
         return open_ if limits is None else limits
 
     def at_bound(self) -> dict[str, np.ndarray]:
         (lower, upper), params = self.limits(), self.solution.params
-        if self.settings.single_precision:
-            lower, upper, params = (each.astype(np.float32) for each in (lower, upper, params))
         touching = dict(
             zip(self.problem.parameters.names, (params <= lower) | (params >= upper), strict=True)
         )

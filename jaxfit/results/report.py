@@ -168,10 +168,10 @@ def _patterned(outcome: Outcome) -> np.ndarray:
     flags = np.zeros(len(outcome.solution), bool)
     if outcome.solution.n_points.sum() > _MAX_POINTS:
         return flags
-    for block, batch in outcome.batches():
-        solution = outcome.solution.take(block)
-        # Data that have been overwritten cannot be looked at, but the rest of the summary stands.
-        with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+    # Data that are gone or overwritten cannot be looked at, but the rest of the summary stands.
+    with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+        for block, batch in outcome.batches():
+            solution = outcome.solution.take(block)
             residuals = checked_residuals(batch, solution, outcome.settings.single_precision)
             residuals /= 1 if batch.sigma is None else batch.sigma
             keys = np.broadcast_to(

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+_LEAST_COUNT = 1e-6
+
 
 class Terms(NamedTuple):
     cost: Array | None  # None where it is z^2
@@ -27,10 +29,18 @@ def _squared(y: Array, model: Array, weight: Any, scale: Any, log: Any) -> Terms
 
 
 def _poisson(y: Array, model: Array, weight: Any, scale: Any, log: Any) -> Terms:
-    """The deviance, with Fisher's weights. A count may be expected to be zero only if it is."""
-    root = jnp.where((model == 0) & (y == 0), 0, 1 / jnp.sqrt(model))
-    ratio = jnp.where(y == 0, 1, y * root * root)
-    return Terms(2 * (model - y + y * log(ratio)), root, (y - model) * root)
+    """The deviance, with Fisher's weights.
+
+    An empty bin costs twice its expected count, which the optimum may press down to zero. There
+    that cost goes on as a steep parabola, so the edge is a smooth minimum and not a cliff.
+    """
+    empty = y == 0
+    low = empty & (model < _LEAST_COUNT)
+    root = 1 / jnp.sqrt(jnp.where(low, _LEAST_COUNT, model))
+    cost = 2 * (model - y + y * log(jnp.where(empty, 1, y * root * root)))
+    return Terms(
+        jnp.where(low, _LEAST_COUNT + model**2 / _LEAST_COUNT, cost), root, (y - model) * root
+    )
 
 
 def _robust(shape: Callable[..., tuple[Array, Array, Array]]) -> Objective:

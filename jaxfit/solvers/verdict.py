@@ -91,12 +91,13 @@ def unit_covariance(
     eye = jnp.eye(size, dtype=upper.dtype).reshape(size, size, *[1] * (upper.ndim - 2))
     inverse = back_substitute(upper, jnp.broadcast_to(eye, upper.shape))
     dropped = diagonal(upper) == 0
-    loose = dropped
-    if factoring.stable:
-        share = inverse**2 * squares[:, None] > factoring.rank_tolerance * squares
-        loose |= jnp.any(share & dropped, axis=1)
-        inverse = jnp.where(dropped, 0, inverse)
-    covariance = total(inverse[:, k] * inverse[:, k, None] for k in range(size))
+    kept = jnp.where(dropped, 0, inverse) if factoring.stable else inverse
+    covariance = total(kept[:, k] * kept[:, k, None] for k in range(size))
     inflation = diagonal(covariance) * squares
-    loose |= ~(inflation * factoring.rank_tolerance**2 < 1)
+    loose = dropped | ~(inflation * factoring.rank_tolerance**2 < 1)
+    if factoring.stable:
+        # A share counts if it stands above the rounding error that correlation gives it.
+        shares = jnp.where(dropped & (squares > 0), inverse**2 * squares[:, None] / squares, 0)
+        noise = (30 * factoring.rank_tolerance) ** 2 * inflation[:, None] * shares.max(0)
+        loose |= jnp.any(shares > noise, axis=1)
     return covariance, loose, total((~dropped).astype(upper.dtype))

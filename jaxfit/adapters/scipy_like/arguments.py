@@ -126,6 +126,8 @@ def read_points(
     """x, y and sigma, less any omitted points. x is None if `xdata` is no array of numbers."""
     if nan_policy not in (None, "raise", "omit"):
         raise ValueError(f"nan_policy must be None, 'raise' or 'omit', not {nan_policy!r}")
+    if np.iscomplexobj(ydata):
+        raise TypeError("ydata is complex, and its imaginary part would be lost; use jaxfit.fit")
     x, y = _as_array(xdata), np.asarray(ydata, float)
     if not y.size:
         raise ValueError("ydata must not be empty")

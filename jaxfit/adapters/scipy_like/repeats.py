@@ -48,4 +48,4 @@ def repeat(
         arrays=(x, *batch.arrays[1:]), y=y[None], sigma=sigma, params=start[:, None]
     )
     solution = launch(batch, spec, control, settings, settings.devices[0])
-    return solution if local.is_final(solution) else None
+    return solution if local.is_final(batch, solution) else None
