@@ -43,7 +43,9 @@ def test_robust_losses_match_scipy_and_their_errors_cover(loss):
         assert fit.cost[i] == pytest.approx(2 * theirs.cost)
     estimated = jf.fit(decay, X, y, p0, loss=loss)
     assert 92.5 < coverage(estimated.conf_int()["c"], truth[:, 2]) < 96.5
-    assert np.median(estimated.stderr["c"]) < 0.3 * np.median(jf.fit(decay, X, y, p0).stderr["c"])
+    assert np.median(estimated.stderr["c"]) < 0.3 * np.median(
+        jf.fit(decay, X, y[:300], p0[:300]).stderr["c"]
+    )
 
 
 def test_huber_matches_statsmodels():

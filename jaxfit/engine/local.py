@@ -56,7 +56,7 @@ def _unmoved(batch: Batch, solution: Solution) -> np.ndarray:
 
 
 def _leave_saddles(batch: Batch, settings: Settings, solution: Solution) -> None:
-    """With symmetric data, a round start can be a maximum or a saddle, where the gradient is zero too.
+    """With symmetric data, a round start can be a maximum or a saddle, with no gradient either.
 
     So a parameter that never moved is pushed, unless all stood still at a good fit.
     """

@@ -180,7 +180,7 @@ def unsettled(solution: Solution) -> np.ndarray:
 
 def _survives_float32(batch: Batch) -> bool:
     """Whether x keeps its detail in float32. Timestamps, for one, do not."""
-    if not batch.curve.pointwise:
+    if not batch.curve.runs_in_float32(len(batch.params), batch.free):
         return False
     for x in batch.x:
         sample = np.asarray(x if x.ndim == 1 else x[:: max(1, len(x) // 8)], float)

@@ -16,7 +16,7 @@ from jax.extend import core
 
 from jaxfit.model.derivatives import output_given, with_columns
 from jaxfit.model.elementary import Elementary
-from jaxfit.model.program import Op, Program, run
+from jaxfit.model.program import BITWISE, Op, Program, run
 from jaxfit.model.structure import linear_inputs
 
 # Takes the predictors and captured arrays; gives the value and then one derivative for each free
@@ -46,6 +46,9 @@ class Curve:
     ) -> Columns:
         """Fix the parameters, each of shape `lanes`. With `one`, use the fast elementary forms."""
         raise NotImplementedError
+
+    def runs_in_float32(self, n_params: int, free: Sequence[int]) -> bool:
+        return False
 
     def linear(self, n_params: int, free: Sequence[int]) -> tuple[int, ...]:
         """Positions within `free` of parameters in which the model is jointly linear."""
@@ -135,6 +138,10 @@ class PointwiseCurve(WholeCurve):
     """A model whose value at a point needs only that point, so it runs on any block of points."""
 
     pointwise: ClassVar[bool] = True
+
+    def runs_in_float32(self, n_params: int, free: Sequence[int]) -> bool:
+        program = with_columns(self.program, self._slots(n_params, free))
+        return BITWISE.isdisjoint(op.primitive.name for op in program.ops)
 
     def at(
         self, numbers: Array, params: Sequence[Array], free: Sequence[int], one: Array | None = None

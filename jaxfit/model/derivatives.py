@@ -6,6 +6,7 @@ path, so that the other paths of the same parameter keep their part.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,20 @@ def _quotient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
-_RULES = {"pow": _power, "sqrt": _root, "div": _quotient}
+def _error_function(function: Any, sign: int) -> Any:
+    """With the plain formula for its slope, which float32 can run too."""
+    ruled = jax.custom_jvp(function)
+    ruled.defjvps(lambda tangent, _, x: tangent * (sign * 2 / math.sqrt(math.pi) * jnp.exp(-x * x)))
+    return ruled
+
+
+_RULES = {
+    "pow": _power,
+    "sqrt": _root,
+    "div": _quotient,
+    "erf": _error_function(lax.erf, 1),
+    "erfc": _error_function(lax.erfc, -1),
+}
 
 
 def output_given(program: Program, values: dict[int, Any], slots: Sequence[int]) -> Any:

@@ -13,12 +13,16 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-ELEMENTWISE = frozenset(
+# These work on the bits of a float, so a program that has them runs only in its own precision.
+BITWISE = frozenset(
+    {"bitcast_convert_type", "shift_left", "shift_right_arithmetic", "shift_right_logical"}
+)
+ELEMENTWISE = BITWISE | frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg
-    nextafter not one_minus_square or polynomial pow real rem round rsqrt select_n sign sin sinh
-    sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+    floor fmuladd ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul
+    ne neg not one_minus_square or polygamma polynomial pow real rem round rsqrt select_n sign sin
+    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 CALLS = frozenset({"jit", "closed_call", "remat2", "checkpoint"})
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -81,11 +85,15 @@ class Program:
         """Whether each of the `shape` points of the outputs depends on that point alone."""
         slots = [*self.inputs, *self.constants, *(s for op in self.ops for s in op.outputs)]
         return all(_broadcasts(self.types[slot].shape, shape) for slot in slots) and all(
-            op.primitive.name in ELEMENTWISE
+            (op.primitive.name in ELEMENTWISE and not self._splits_words(op))
             or self.only_broadcasts(op)
             or (op.primitive.name in CUSTOM_CALLS and _body(op).is_pointwise(shape))
             for op in self.ops
         )
+
+    def _splits_words(self, op: Op) -> bool:
+        sizes = {self.types[slot].dtype.itemsize for slot in (*op.inputs, *op.outputs)}
+        return op.primitive.name == "bitcast_convert_type" and len(sizes) > 1
 
     def only_broadcasts(self, op: Op) -> bool:
         """Whether `op` does nothing that NumPy's broadcasting would not do without it."""

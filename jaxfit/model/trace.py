@@ -22,7 +22,7 @@ from jaxfit.model.derivatives import with_columns
 from jaxfit.model.fingerprint import fingerprint, with_fresh_arrays
 from jaxfit.model.host import HostCall, HostCurve
 from jaxfit.model.numpy_calls import numpy_on_tracers, with_stand_ins
-from jaxfit.model.program import CUSTOM_CALLS, Program, flatten
+from jaxfit.model.program import Program, flatten
 from jaxfit.status import SlowModelWarning
 
 Shape = tuple[int, ...]
@@ -146,8 +146,9 @@ def _trace(
         constants={s: value for s, value in constants.items() if s not in {*numbers, *arrays}},
     )
     pointwise = program.is_pointwise(shape)
-    if pointwise and any(op.primitive.name in CUSTOM_CALLS for op in program.ops):
-        pointwise = with_columns(program.keyed(True), params).is_pointwise(shape)
+    if pointwise:  # its derivatives must be too; they keep the shape of the first such program
+        columns = with_columns(program.keyed(False), params)
+        pointwise = columns.is_pointwise(columns.types[columns.outputs[0]].shape)
     kinds = [program.types[slot].dtype for slot in program.reached_from(params)]
     resolution = max(float(np.finfo(kind).eps) for kind in kinds if kind.kind in "fc")
     own = (() if capture_x else x.own) + (False,) * len(arrays)
