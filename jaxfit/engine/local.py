@@ -48,7 +48,8 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
 def is_final(batch: Batch, solution: Solution) -> bool:
     """Whether a single careful fit needs nothing more: it converged, moved, and is not perfect."""
     status, rss, tss = solution.status[0], solution.rss[0], solution.tss[0]
-    return not status and tss > 0 and rss > _PERFECT * tss and not _unmoved(batch, solution).any()
+    moved = not np.count_nonzero(_unmoved(batch, solution))
+    return not status and tss > 0 and rss > _PERFECT * tss and moved
 
 
 def _unmoved(batch: Batch, solution: Solution) -> np.ndarray:

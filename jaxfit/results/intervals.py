@@ -46,7 +46,7 @@ def intervals(
         starts=0,
         single_precision=False,
         tol=1e-3,
-        n_fits=count if count > 256 else 1,
+        n_fits=count if count > 32 else 1,
         max_steps=500,
     )
     ends = np.full((2, solution.n_free, len(solution)), np.nan)

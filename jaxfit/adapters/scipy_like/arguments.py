@@ -10,6 +10,7 @@ from jaxfit.model.model import Model
 
 Function = Callable[..., Any]
 UNBOUNDED = (-np.inf, np.inf)
+_TOL = 1e-7  # standard errors: far closer than scipy comes, and a few steps short of rounding
 _TOLERANCES = {"ftol", "xtol", "gtol", "maxfev"}
 _LEASTSQ = _TOLERANCES | {"col_deriv", "epsfcn", "factor", "diag"}
 _LEAST_SQUARES = _TOLERANCES | {
@@ -85,7 +86,7 @@ def read_options(
         raise ValueError("method 'lm' only works without bounds; use 'trf' or 'dogbox'")
     if not (jac is None or callable(jac) or jac in ("2-point", "3-point", "cs")):
         raise ValueError(f"jac must be a function, '2-point', '3-point' or 'cs', not {jac!r}")
-    options: dict[str, Any] = {"bounds": bounds}
+    options: dict[str, Any] = {"bounds": bounds, "tol": _TOL}
     if not keywords:
         return method, options
 
@@ -131,7 +132,7 @@ def read_points(
     x, y = _as_array(xdata), np.asarray(ydata, float)
     if not y.size:
         raise ValueError("ydata must not be empty")
-    if np.isfinite(y).all() and (x is None or np.isfinite(x).all()):
+    if _is_finite(y) and (x is None or _is_finite(x)):
         return x, y, sigma
 
     strict = nan_policy is None if check_finite is None else check_finite
@@ -161,6 +162,10 @@ def read_points(
             "or have NaN left out with nan_policy='omit'"
         )
     return x, y, sigma
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(values)) == values.size  # half the time of .all()
 
 
 def _as_array(xdata: Any) -> np.ndarray | None:
