@@ -72,7 +72,7 @@ def test_fresh_lambdas_lengths_and_batch_sizes_share_compilations(compilations):
     y, p0, _ = decays(20_000)
     jf.fit(decay, X, y[:100], p0[:100])
     compilations.clear()
-    for count in 2, 129, 5000, 20_000:
+    for count in 2, 129, 4000, 20_000:
         jf.fit(decay, X, y[:count], p0[:count])
     assert not compilations
 

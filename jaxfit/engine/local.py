@@ -71,7 +71,15 @@ def _leave_saddles(batch: Batch, settings: Settings, solution: Solution) -> None
     if len(fits):
         rest, params = batch.take(fits), solution.params[:, fits]
         params[free] += np.where(unmoved[:, fits], 0.3 * solution.stderr[:, fits], 0)
-        solution.keep_better(fits, solve_carefully(rest.replace(params=params), settings))
+        rest = rest.replace(params=params)
+        # By the kernel that is compiled already; as one of many, a fit is not pushed again.
+        in_tiles = uses_tiles(batch, settings)
+        again = (
+            solve(rest, settings._replace(n_fits=MANY))
+            if in_tiles
+            else solve_carefully(rest, settings)
+        )
+        solution.keep_better(fits, again)
 
 
 def _second_chances(
