@@ -211,6 +211,11 @@ def test_no_global_setting_changes(batch):
     assert np.geterr()["invalid"] == "warn"
 
 
+def test_a_callers_debugging_settings_do_not_trip_a_fit(batch):
+    with jax.debug_nans(True), jax.numpy_rank_promotion("raise"):
+        np.testing.assert_array_equal(jf.fit(decay, X, *batch[:2]).popt, batch[2].popt)
+
+
 def test_progress_goes_to_standard_error(batch, capsys):
     jf.fit(decay, X, *batch[:2])
     assert capsys.readouterr() == ("", "")

@@ -204,3 +204,15 @@ def test_a_parameter_that_runs_away_has_no_finite_error():
     y = 5 - 0.3 * X - 0.002 * X**2 + np.random.default_rng(0).normal(0, 0.001, 64)
     fit = jf.fit("a*exp(-x/tau) + c", X, y, [5, 2, 0])
     assert not fit.success and fit.stderr["tau"] > fit.params["tau"]
+
+
+@quiet
+def test_a_far_start_in_a_large_batch_is_still_pursued():
+    years = 1960 + np.arange(64.0)
+    y = 20 * np.exp(0.045 * (years - 1960)) + np.random.default_rng(0).normal(size=(4100, 64))
+    p0 = np.tile([20 * np.exp(-0.045 * 1960), 0.045], (4100, 1))
+    near = jf.fit("a*exp(k*x)", years, y, p0)
+    p0[:5] = 1, 0.002
+    far = jf.fit("a*exp(k*x)", years, y, p0)
+    assert far.success.all()
+    np.testing.assert_allclose(far.rss, near.rss, rtol=1e-6)

@@ -12,7 +12,10 @@ _SMALL_JOB = 1 << 18
 @functools.cache
 def host_device() -> Any:
     """The CPU, which takes the single and the hard fits wherever the rest run."""
-    return jax.local_devices(backend="cpu")[0]
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
+        return jax.local_devices()[0]
 
 
 def choose_devices(device: Any, n_values: int) -> tuple[Any, ...]:

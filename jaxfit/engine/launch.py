@@ -51,7 +51,8 @@ def call(
             )
         return lowered.compile((_FUSED_OPTIONS if fused else _CPU_OPTIONS) if on_cpu else None)
 
-    with jax.enable_x64(True):
+    # NaN marks unused points and failed fits, so a caller's search for stray ones must pass us by.
+    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
         return _executables.get((key, device, fused), build)(*arguments)
 
 

@@ -6,6 +6,7 @@ from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.rounds import (
     MANY,
     assess,
+    explains_nothing,
     is_linear,
     solve_carefully,
     solve_in_tiles,
@@ -14,6 +15,7 @@ from jaxfit.engine.rounds import (
 )
 from jaxfit.status import Status
 
+_BRIEF = 100  # steps
 _PERFECT = 1e-26  # of RSS to the spread of y
 
 
@@ -22,6 +24,8 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
     in_tiles = uses_tiles(batch, settings)
     if in_tiles:
         solution, hard = solve_in_tiles(batch, settings, out)
+        if len(hard) and settings.n_fits >= MANY and not is_linear(batch):
+            hard = _worth_pursuing(batch, settings, solution, hard)
         if len(hard):
             rest, reached = batch.take(hard), solution.params[:, hard]
             onward = solve_carefully(
@@ -43,6 +47,17 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
     ):
         _leave_saddles(batch, settings, solution)
     return solution
+
+
+def _worth_pursuing(
+    batch: Batch, settings: Settings, solution: Solution, hard: np.ndarray
+) -> np.ndarray:
+    """A fit that explains nothing may only have started far off. A few steps will show."""
+    weak = hard[explains_nothing(solution.take(hard))]
+    if len(weak):
+        brief = settings._replace(max_steps=min(settings.max_steps, _BRIEF))
+        solution.keep_better(weak, solve_carefully(batch.take(weak), brief))
+    return np.setdiff1d(hard, weak[explains_nothing(solution.take(weak))])
 
 
 def is_final(batch: Batch, solution: Solution) -> bool:

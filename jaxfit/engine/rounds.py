@@ -40,34 +40,29 @@ def solve_in_tiles(
     batch: Batch, settings: Settings, out: Solution | None = None
 ) -> tuple[Solution, np.ndarray]:
     """Rounds of fast steps, each on the fits still moving. Also returns those that need QR."""
-    exact = is_linear(batch)
-    solution = Solution.empty(batch) if out is None else out
-    moving, budget = None, settings.max_steps
-    idle = np.zeros(0, int)
-    on_cpu = devices.is_cpu(settings.devices[0])
-    for number, this in enumerate(_CPU_ROUNDS if on_cpu else _GPU_ROUNDS):
-        rest = (
-            batch
-            if moving is None
-            else batch.take(moving).replace(params=solution.params[:, moving])
-        )
-        control = _control(rest, settings, this, budget)
-        found = run_tiles(rest, settings, control, solution if moving is None else None)
-        budget -= int(found.steps.max())
-        if moving is None:
-            moving = np.arange(len(batch))
-        else:
+    first, *later = _CPU_ROUNDS if devices.is_cpu(settings.devices[0]) else _GPU_ROUNDS
+    solution = run_tiles(batch, settings, _control(batch, settings, first, settings.max_steps), out)
+    budget = settings.max_steps - int(solution.steps.max())
+    failed = np.flatnonzero(unsettled(solution))
+    idle = failed[:0]
+    for this in later:
+        moving = failed[solution.status[failed] == Status.MAX_STEPS]
+        if len(moving) and budget > 0:
+            rest = batch.take(moving).replace(params=solution.params[:, moving])
+            found = run_tiles(rest, settings, _control(rest, settings, this, budget))
+            budget -= int(found.steps.max())
             found.steps[:] += solution.steps[moving]
             solution.put(moving, found)
-        if number == 1 and settings.n_fits >= MANY and not exact:
-            failed = np.flatnonzero(unsettled(solution))
+        if (
+            this is later[0]
+            and len(failed)
+            and budget > 0
+            and settings.n_fits >= MANY
+            and not is_linear(batch)
+        ):
+            failed = failed[unsettled(solution)[failed]]
             idle = failed[only_noise(batch.take(failed), solution.take(failed))]
-            _give_up(batch, solution, idle)
-        moving = moving[solution.status[moving] == Status.MAX_STEPS]
-        if budget <= 0 or (not len(moving) and (number or not unsettled(found).any())):
-            break
-        if not len(moving):
-            moving = np.flatnonzero(unsettled(solution))
+            _give_up(solution, idle)
     # Sound data that are not finite here may be so only in float32, or where its steps led.
     overflowed = (solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss)
     hard = unsettled(solution) | (overflowed & ((solution.steps > 0) | settings.single_precision))
@@ -190,17 +185,24 @@ def _survives_float32(batch: Batch) -> bool:
     return True
 
 
+def explains_nothing(solution: Solution) -> np.ndarray:
+    """Fits of enough varying points that do no better than chance would beside a constant."""
+    with np.errstate(all="ignore"):
+        chance = (4 * solution.n_free + 12) * solution.rss / solution.dof
+        return (
+            (solution.n_points >= 16) & (solution.tss > 0) & (solution.tss - solution.rss < chance)
+        )
+
+
 def only_noise(batch: Batch, solution: Solution) -> np.ndarray:
-    """Fits that explain no more than chance would, of data in which no point tells of the next."""
-    n, size = solution.n_points, len(batch.free)
+    """Fits that explain nothing, of data in which no point tells of the next."""
+    n = solution.n_points
     y = batch.used_y()
     if len(batch.x) == 1:
         order = np.argsort(batch.x[0], axis=-1, kind="stable")
         y = y[:, order] if order.ndim == 1 else np.take_along_axis(y, order, 1)
     with np.errstate(all="ignore"):
-        flat = (n >= 16) & (
-            solution.tss - solution.rss < (4 * size + 12) * solution.rss / solution.dof
-        )
+        flat = explains_nothing(solution)
         y = np.nan_to_num(y - np.nansum(y, 1, keepdims=True) / n[:, None])
         for lag in 1, 2:  # a fast oscillation shows at one of the two
             flat &= np.abs(
@@ -209,6 +211,6 @@ def only_noise(batch: Batch, solution: Solution) -> np.ndarray:
     return flat
 
 
-def _give_up(batch: Batch, solution: Solution, fits: np.ndarray) -> None:
+def _give_up(solution: Solution, fits: np.ndarray) -> None:
     solution.status[fits] = Status.UNDETERMINED
     solution.stderr[:, fits], solution.pairs[:, fits] = np.inf, np.nan
