@@ -52,7 +52,7 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
 def _solve_in_place(problem: Problem, settings: Settings) -> Solution | None:
     """A plain fit of data on one accelerator. Only its status and its hard fits reach the host."""
     batch = problem.batch(slice(0, problem.data.n_fits))
-    plain = settings.method in ("auto", "lm") and not settings.starts and batch.loss not in SHAPES
+    plain = not settings.by_gradient and not settings.starts and batch.loss not in SHAPES
     in_tiles = len(settings.devices) == 1 and rounds.uses_tiles(batch, settings)
     if (
         not plain
@@ -157,7 +157,7 @@ def _solve_globally(problem: Problem, settings: Settings, progress: bool | None)
     start = np.array(given.starts(slice(0, count), count))
     if any(values[index] is None for index in own):
         found = solve_problem(dataclasses.replace(problem, parameters=given), quick, progress)
-        start = np.where(np.isnan(found.params), start, found.params)
+        start = found.reached(start)
     return coupled.solve(
         problem.batch, problem.blocks(settings), start, len(shared), scale, settings
     )

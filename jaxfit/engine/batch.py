@@ -15,6 +15,7 @@ from jaxfit.model.host import HostCall
 from jaxfit.status import Status
 
 Selection = slice | np.ndarray
+LM_METHODS = ("auto", "lm")
 
 
 class Settings(NamedTuple):
@@ -33,6 +34,10 @@ class Settings(NamedTuple):
         # Devices and optimizers belong to their process. What a `Fit` does later needs neither.
         method = self.method if isinstance(self.method, str) else "lm"
         return _restored, (self.tol, self.max_steps, self.single_precision, method, self.n_fits)
+
+    @property
+    def by_gradient(self) -> bool:
+        return self.method not in LM_METHODS
 
     def check_cancelled(self) -> None:
         if self.cancelled is not None and self.cancelled.is_set():
@@ -182,6 +187,10 @@ class Solution:
 
     def put(self, fits: Selection, other: "Solution") -> None:
         self.table[:, fits] = other.table
+
+    def reached(self, starts: np.ndarray) -> np.ndarray:
+        """The parameters to go on from: `starts` for the fits that have none."""
+        return np.where(np.isnan(self.params), starts, self.params)
 
     def keep_better(self, fits: np.ndarray, other: "Solution") -> np.ndarray:
         """Take `other` for those of `fits` that it improves, and say which they are."""

@@ -27,9 +27,9 @@ def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solu
         if len(hard) and settings.n_fits >= MANY and not is_linear(batch):
             hard = _worth_pursuing(batch, settings, solution, hard)
         if len(hard):
-            rest, reached = batch.take(hard), solution.params[:, hard]
+            rest = batch.take(hard)
             onward = solve_carefully(
-                rest.replace(params=np.where(np.isnan(reached), rest.params, reached)), settings
+                rest.replace(params=solution.take(hard).reached(rest.params)), settings
             )
             onward.steps[:] += solution.steps[hard]
             solution.put(hard, onward)

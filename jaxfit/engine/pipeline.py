@@ -29,14 +29,14 @@ def fit_batch(
         settings = settings._replace(starts=0)
     elif needs_search(batch):
         solution = sharing.fit_without_start(for_search(batch), settings, guide, out)
-        batch = batch.replace(params=_reached(solution, batch), missing=())
-    if solution is None or batch.loss != "squared" or settings.method not in ("auto", "lm"):
+        batch = batch.replace(params=solution.reached(batch.params), missing=())
+    if solution is None or batch.loss != "squared" or settings.by_gradient:
         solution = minimize(batch, settings, out)
     if settings.starts and not rounds.is_linear(batch):
         _try_more_starts(batch, settings, solution)
     if batch.loss in SHAPES:
         plain = batch.replace(
-            params=_reached(solution, batch), loss="squared", scale=None, known_variance=1.0
+            params=solution.reached(batch.params), loss="squared", scale=None, known_variance=1.0
         )
         robust.set_errors(batch, solution, _errors_at(plain, settings))
     if out is not None and solution is not out:
@@ -94,13 +94,9 @@ def for_search(batch: Batch) -> Batch:
 
 
 def _descend(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
-    if settings.method not in ("auto", "lm"):
+    if settings.by_gradient:
         return descent.solve(batch, settings)
     return (streaming if streaming.is_long(batch) else local).solve(batch, settings, out)
-
-
-def _reached(solution: Solution, batch: Batch) -> np.ndarray:
-    return np.where(np.isnan(solution.params), batch.params, solution.params)
 
 
 def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
@@ -115,7 +111,7 @@ def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
         raised = local.solve(
             for_squares(rest).replace(y=y, sigma=np.sqrt(np.abs(y))), settings._replace(tol=1e-2)
         )
-        solution.put(fits, _descend(rest.replace(params=_reached(raised, rest)), settings))
+        solution.put(fits, _descend(rest.replace(params=raised.reached(rest.params)), settings))
 
 
 def _try_more_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
@@ -125,5 +121,5 @@ def _try_more_starts(batch: Batch, settings: Settings, solution: Solution) -> No
     found = multistart.search(for_search(batch).replace(missing=batch.free), settings, effort)
     scale = solution.scale if batch.loss in SHAPES and batch.loss != "absolute" else None
     scale = None if scale is None else np.where(scale > 0, scale, 1.0)
-    again = minimize(batch.replace(params=_reached(found, batch), scale=scale), settings)
+    again = minimize(batch.replace(params=found.reached(batch.params), scale=scale), settings)
     solution.keep_better(np.arange(len(batch)), again)

@@ -70,7 +70,7 @@ def _least_absolute(batch: Batch, settings: Settings, solve: Solver) -> Solution
     noise, steps = estimate_scale(batch, solution.params), solution.steps
     last = max(settings.tol / (10 * batch.n_points**0.5), 1e-8, 1e-10 * batch.n_points)
     for share in np.geomspace(0.2, last, 1 + int(np.log(0.2 / last) / np.log(8))):
-        params = np.where(np.isnan(solution.params), batch.params, solution.params)
+        params = solution.reached(batch.params)
         rest = batch.replace(params=params, scale=noise * share)
         solution = solve(
             rest, settings._replace(tol=max(settings.tol, 1e-5) if share == last else 0.03)

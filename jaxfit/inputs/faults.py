@@ -26,14 +26,13 @@ def check_call(problem: Problem, settings: Settings) -> None:
             "fit curves as a batch, with shared= for what they have in common"
         )
     check_layout(problem)
-    by_gradient = settings.method not in ("auto", "lm")
     long = max(layout.points) > MAX_WIDTH
-    if by_gradient and (problem.loss == "absolute" or long):
+    if settings.by_gradient and (problem.loss == "absolute" or long):
         cause = f"more than {MAX_WIDTH:,} points" if long else "loss='absolute'"
         raise ValueError(f"gradient methods cannot fit {cause}; use method='lm'")
     if parameters.n_shared and problem.data.n_fits > 1:
         refused = {
-            "a gradient method": by_gradient,
+            "a gradient method": settings.by_gradient,
             "starts=": settings.starts,
             "loss='absolute'": problem.loss == "absolute",
             f"curves of more than {MAX_WIDTH:,} points": long,

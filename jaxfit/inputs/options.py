@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.engine.batch import Settings
+from jaxfit.engine.batch import LM_METHODS, Settings
 from jaxfit.engine.devices import choose_devices
 from jaxfit.inputs.data import Data
 from jaxfit.inputs.parameters import per_fit
 from jaxfit.solvers.objectives import OBJECTIVES, SHAPES
 
-METHODS = ("auto", "lm", "bfgs", "lbfgs", "adam")
+METHODS = (*LM_METHODS, "bfgs", "lbfgs", "adam")
 MAX_STARTS = 100_000
 
 
@@ -36,7 +36,7 @@ def read_settings(
         dtype != "float64"
         and _one_of(_dtype_name(dtype), "dtype", ("float64", "float32")) == "float32"
     )
-    by_gradient = method not in ("auto", "lm")
+    by_gradient = method not in LM_METHODS
     if tol is None:
         tol = (
             1e-2 if single_precision and not single else 0.0 if single and not by_gradient else 1e-3
