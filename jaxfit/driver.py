@@ -1,6 +1,7 @@
 """Run a whole `Problem` through the engine, block by block."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jaxfit.engine.batch import Batch, Selection, Settings, Solution
 from jaxfit.engine.resident import DeviceRows, DeviceSolution
 from jaxfit.engine.search import flatness, sharing
 from jaxfit.engine.workers import each_block, split
+from jaxfit.inputs.parameters import Parameters
 from jaxfit.inputs.problem import Problem
 from jaxfit.model.canonical import preferred
 from jaxfit.solvers.objectives import SHAPES
@@ -19,11 +21,10 @@ from jaxfit.status import Status
 def solve_problem(problem: Problem, settings: Settings, progress: bool | None = False) -> Solution:
     if problem.parameters.n_shared and problem.data.n_fits > 1:
         return _solve_globally(problem, settings, progress)
-    if (
-        isinstance(problem.data.y, DeviceRows)
-        and (found := _solve_in_place(problem, settings)) is not None
-    ):
-        return found
+    if isinstance(problem.data.y, DeviceRows):
+        whole = problem.batch(slice(0, problem.data.n_fits))
+        if not problem.model.canonical and _can_stay_on_device(whole, settings):
+            return _solve_on_device(whole, settings)
     sizes = len(problem.parameters.names), len(problem.parameters.free)
     solution = Solution(np.empty((Solution.height(*sizes), problem.data.n_fits)), *sizes)
     guide = _learn_guide(problem, settings)
@@ -31,16 +32,12 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
     def work(block: Selection, settings: Settings) -> None:
         batch = problem.batch(block)
         in_place = isinstance(block, slice)
-        found = pipeline.fit_batch(
-            batch, settings, guide, solution.take(block) if in_place else None
-        )
+        out = solution.take(block) if in_place else None
+        found = pipeline.fit_batch(batch, settings, guide, out)
         if problem.model.canonical or problem.model.parts:
             _make_canonical(problem, batch, settings, found)
-        if (
-            batch.loss == "squared"
-            and pipeline.needs_search(batch)
-            and not streaming.is_long(batch)
-        ):
+        searched = pipeline.needs_search(batch)
+        if searched and batch.loss == "squared" and not streaming.is_long(batch):
             flatness.mark_flat(batch, settings, found)
         if not in_place:
             solution.put(block, found)
@@ -49,19 +46,15 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
     return solution
 
 
-def _solve_in_place(problem: Problem, settings: Settings) -> Solution | None:
-    """A plain fit of data on one accelerator. Only its status and its hard fits reach the host."""
-    batch = problem.batch(slice(0, problem.data.n_fits))
+def _can_stay_on_device(batch: Batch, settings: Settings) -> bool:
     plain = not settings.by_gradient and not settings.starts and batch.loss not in SHAPES
-    in_tiles = len(settings.devices) == 1 and rounds.uses_tiles(batch, settings)
-    if (
-        not plain
-        or not in_tiles
-        or pipeline.needs_search(batch)
-        or problem.model.canonical
-        or devices.is_cpu(settings.devices[0])
-    ):
-        return None
+    one_card = len(settings.devices) == 1 and not devices.is_cpu(settings.devices[0])
+    started = not pipeline.needs_search(batch)
+    return plain and one_card and started and rounds.uses_tiles(batch, settings)
+
+
+def _solve_on_device(batch: Batch, settings: Settings) -> Solution:
+    """A plain fit of data on one accelerator. Only its status and its hard fits reach the host."""
     table = rounds.first_round_on_device(batch, settings)
     with jax.enable_x64(True):
         status = np.array(table[Solution.HEAD - 1])
@@ -75,19 +68,20 @@ def _solve_in_place(problem: Problem, settings: Settings) -> Solution | None:
     return DeviceSolution.patched(table, status, left, patch)
 
 
+def _unstarted(parameters: Parameters, indices: Sequence[int]) -> list[int]:
+    return [index for index in indices if parameters.values[index] is None]
+
+
 def _sample(problem: Problem) -> list[Batch]:
     count = problem.data.n_fits
-    fits = np.sort(
-        np.random.default_rng(0).choice(count, min(count, sharing.SAMPLE), replace=False)
-    )
+    random = np.random.default_rng(0)
+    fits = np.sort(random.choice(count, min(count, sharing.SAMPLE), replace=False))
     return [problem.batch(fits[block]) for block in problem.blocks(fits=fits)]
 
 
 def _learn_guide(problem: Problem, settings: Settings) -> sharing.Guide | None:
     parameters = problem.parameters
-    if not sharing.needs_guide(settings.n_fits) or all(
-        parameters.values[i] is not None for i in parameters.free
-    ):
+    if not sharing.needs_guide(settings.n_fits) or not _unstarted(parameters, parameters.free):
         return None
     samples = _sample(problem)
     if not pipeline.needs_search(samples[0]):
@@ -106,21 +100,16 @@ def _make_canonical(problem: Problem, batch: Batch, settings: Settings, found: S
     for movable in (), unstarted:  # the model's own rule, and then the order of its parts as well
         wanted = preferred(problem.model, values, movable)
         image = np.array([wanted[name] for name in parameters.names])
-        allowed = (image[held] == found.params[held]).all(0) & (batch.clipped(image) == image).all(
-            0
-        )
+        allowed = (image[held] == found.params[held]).all(0)
+        allowed &= (batch.clipped(image) == image).all(0)
         params = np.where(allowed, image, params)
     fits = np.flatnonzero((params != found.params).any(0) & (found.status < Status.NOT_FINITE))
     if len(fits):
         mirrored = batch.replace(params=params, missing=()).take(fits)
         again = pipeline.fit_batch(mirrored, settings._replace(starts=0))
         again.steps[:] += found.steps[fits]
-        same = (
-            again.cost
-            <= found.cost[fits]
-            + 1e-4 * np.nan_to_num(found.variance[fits], posinf=0)
-            + 1e-20 * found.tss[fits]
-        )
+        slack = 1e-4 * np.nan_to_num(found.variance[fits], posinf=0) + 1e-20 * found.tss[fits]
+        same = again.cost <= found.cost[fits] + slack
         found.put(fits[same], again.take(same))
 
 
@@ -131,33 +120,20 @@ def _solve_globally(problem: Problem, settings: Settings, progress: bool | None)
     values, scale = list(parameters.values), None
     quick = settings._replace(tol=1e-2)
 
-    if any(values[index] is None for index in shared) or (
-        problem.loss in SHAPES and problem.scale is None
-    ):
+    if _unstarted(parameters, shared) or (problem.loss in SHAPES and problem.scale is None):
         # Separate fits of a sample say where the shared parameters lie, and how noisy the data are.
-        alone = [
-            pipeline.fit_batch(batch, quick._replace(n_fits=sharing.SAMPLE))
-            for batch in _sample(problem)
-        ]
-        sample = Solution(
-            np.concatenate([each.table for each in alone], axis=1),
-            len(values),
-            len(parameters.free),
-        )
+        few = quick._replace(n_fits=sharing.SAMPLE)
+        sample = Solution.joined([pipeline.fit_batch(batch, few) for batch in _sample(problem)])
         sample = sample.take(sample.status == sample.status.min())
         scale = float(np.median(sample.scale)) if problem.loss in SHAPES else None
-        for index in shared:
-            middle = float(np.sort(sample.params[index])[len(sample) // 2])
-            values[index] = (
-                (1.0 if np.isnan(middle) else middle) if values[index] is None else values[index]
-            )
+        for index in _unstarted(parameters, shared):
+            values[index] = np.nan_to_num(np.sort(sample.params[index])[len(sample) // 2], nan=1.0)
     for index in shared:
         values[index] = float(np.nanmedian(values[index]))
     given = dataclasses.replace(parameters, values=values, free=own, n_shared=0)
     start = np.array(given.starts(slice(0, count), count))
-    if any(values[index] is None for index in own):
+    if _unstarted(parameters, own):
         found = solve_problem(dataclasses.replace(problem, parameters=given), quick, progress)
         start = found.reached(start)
-    return coupled.solve(
-        problem.batch, problem.blocks(settings), start, len(shared), scale, settings
-    )
+    blocks = problem.blocks(settings)
+    return coupled.solve(problem.batch, blocks, start, len(shared), scale, settings)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit.driver import solve_problem
-from jaxfit.engine import grids, rounds
+from jaxfit.engine import grids
 from jaxfit.engine.batch import Settings
 from jaxfit.engine.devices import choose_devices
 from jaxfit.fitting import pose
@@ -125,7 +125,7 @@ def _with_axes_held(whole: Problem, axes: grids.Axes, settings: Settings) -> Pro
         whole, parameters=dataclasses.replace(parameters, values=values, free=free, bounds=bounds)
     )
     missing = [index for index in free if values[index] is None]
-    if missing and whole.data.n_fits and not rounds.is_linear(held.batch(slice(0, 1))):
+    if missing and whole.data.n_fits and not held.batch(slice(0, 1)).is_linear():
         optimum = solve_problem(whole, settings).params
         for index in missing:
             values[index] = np.nan_to_num(optimum[index], nan=1.0)

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from jaxfit.status import Status
 
 Selection = slice | np.ndarray
 LM_METHODS = ("auto", "lm")
+OPEN = np.array([-np.inf, np.inf])[:, None, None]  # as `Batch.bounds`
 
 
 class Settings(NamedTuple):
@@ -128,14 +129,23 @@ class Batch:
     def open_bounds(self) -> np.ndarray:
         """A copy of the bounds to edit, infinite where there are none."""
         bounds = np.empty((2, *self.params.shape))
-        bounds[...] = (
-            np.array([-np.inf, np.inf])[:, None, None] if self.bounds is None else self.bounds
-        )
+        bounds[...] = OPEN if self.bounds is None else self.bounds
         return bounds
 
     def linear(self, among: tuple[int, ...]) -> tuple[int, ...]:
         """Parameters `among` these in which the model is jointly linear."""
         return tuple(among[i] for i in self.curve.linear(len(self.params), among))
+
+    def is_linear(self) -> bool:
+        """Whether this is linear least squares in the parameters that move."""
+        moving = self.free[: self.moving]
+        return self.loss == "squared" and len(self.linear(moving)) == len(moving)
+
+    def for_squares(self) -> "Batch":
+        """The same data under plain least squares."""
+        if self.loss == "squared":
+            return self
+        return self.replace(loss="squared", scale=None, known_variance=np.inf)
 
     def clipped(self, params: np.ndarray) -> np.ndarray:
         return params if self.bounds is None else np.clip(params, *self.bounds)
@@ -178,6 +188,11 @@ class Solution:
         sizes = len(batch.params), len(batch.free)
         height = cls.height(*sizes, batch.moving)
         return cls(np.empty((height, len(batch) if count is None else count)), *sizes)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Solution"]) -> "Solution":
+        table = np.concatenate([part.table for part in parts], axis=1)
+        return cls(table, parts[0].n_params, parts[0].n_free)
 
     def __len__(self) -> int:
         return self.table.shape[1]
@@ -228,9 +243,8 @@ class Solution:
     @property
     def pairs(self) -> Any:
         """The correlations below the diagonal, row by row."""
-        return self.table[
-            self.HEAD + self.n_params + self.n_free : self.height(self.n_params, self.n_free)
-        ]
+        first = self.HEAD + self.n_params + self.n_free
+        return self.table[first : self.height(self.n_params, self.n_free)]
 
     @property
     def triangle(self) -> Any:
@@ -243,22 +257,17 @@ class Solution:
 
     def covariance(self) -> np.ndarray:
         """`(k, p, p)`. A loose parameter has an infinite variance, and NaN beside it."""
-        stderr = self.stderr.T
-        if (
-            len(self) == 1 and self.n_free > 1 and stderr.max() < 1e150
-        ):  # the short way, for one plain fit
-            matrix = self.pairs[_square(self.n_free), 0]
+        stderr, places = self.stderr.T, _square(self.n_free)
+        if len(self) == 1 and self.n_free > 1 and stderr.max() < 1e150:  # one plain fit, quickly
+            matrix = self.pairs[places, 0]
             matrix.flat[:: self.n_free + 1] = 1
             return (matrix * stderr * stderr.T)[None]
-        matrix = np.concatenate([self.pairs.T, np.ones((len(self), 1))], axis=1)[
-            :, _square(self.n_free)
-        ]
+        matrix = np.concatenate([self.pairs.T, np.ones((len(self), 1))], axis=1)[:, places]
         with np.errstate(invalid="ignore", over="ignore"):
             matrix *= stderr[:, :, None]
             matrix *= stderr[:, None, :]
         return matrix
 
     def without_triangle(self) -> "Solution":
-        return Solution(
-            self.table[: self.height(self.n_params, self.n_free)], self.n_params, self.n_free
-        )
+        sizes = self.n_params, self.n_free
+        return Solution(self.table[: self.height(*sizes)], *sizes)

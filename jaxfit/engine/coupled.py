@@ -12,13 +12,12 @@ number of fits.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.engine import local, outer, pipeline, robust, rounds
-from jaxfit.engine.batch import Batch, Selection, Settings, Solution
+from jaxfit.engine import local, outer, robust, rounds
+from jaxfit.engine.batch import OPEN, Batch, Selection, Settings, Solution
 from jaxfit.engine.devices import host_device
 from jaxfit.engine.evaluate import weighted_residuals
 from jaxfit.engine.launch import call
@@ -26,10 +25,39 @@ from jaxfit.engine.workers import each_block
 from jaxfit.solvers import lm
 from jaxfit.solvers.linalg import total
 from jaxfit.solvers.objectives import SHAPES
-from jaxfit.solvers.verdict import unit_covariance
+from jaxfit.solvers.verdict import standardized, unit_covariance
 from jaxfit.status import Status
 
 _CHUNK = 2048
+
+
+class _Fits(NamedTuple):
+    """All the fits, as batches in which only each fit's own parameters move."""
+
+    read: Callable[[Selection], Batch]
+    blocks: Sequence[Selection]
+    first: Batch
+    n_own: int
+    scale: float | None
+    settings: Settings
+
+    def batch(self, block: Selection, params: np.ndarray) -> Batch:
+        batch = self.read(block).replace(params=params[:, block], moving=self.n_own, missing=())
+        if batch.bounds is not None:  # the shared parameters' bounds are the outer iteration's
+            batch.bounds = batch.open_bounds()
+            batch.bounds[:, list(batch.free[self.n_own :])] = OPEN
+        if batch.scale is None and self.scale is not None:
+            batch.scale = np.full(len(batch), self.scale)
+        return batch
+
+    def each(self, solver: robust.Solver, params: np.ndarray) -> Solution:
+        found = Solution.empty(self.first.replace(moving=self.n_own), params.shape[1])
+
+        def work(block: Selection, settings: Settings) -> None:
+            found.put(block, solver(self.batch(block, params), settings))
+
+        each_block(work, self.blocks, self.settings)
+        return found
 
 
 def solve(
@@ -44,34 +72,14 @@ def solve(
     first = read(blocks[0])
     n_own = len(first.free) - n_shared
     own, shared = list(first.free[:n_own]), list(first.free[n_own:])
+    fits = _Fits(read, blocks, first, n_own, scale, settings)
     passes: list[Solution] = []  # every evaluation that may yet be the accepted one
-
-    def prepared(block: Selection, params: np.ndarray) -> Batch:
-        batch = read(block)
-        batch = batch.replace(params=params[:, block], moving=n_own, missing=())
-        if batch.bounds is not None:  # the shared parameters' bounds are the outer iteration's
-            batch.bounds = batch.open_bounds()
-            batch.bounds[:, shared] = np.array([-np.inf, np.inf])[:, None, None]
-        return (
-            batch
-            if scale is None or batch.scale is not None
-            else batch.replace(scale=np.full(len(batch), scale))
-        )
-
-    def sweep(params: np.ndarray, work: Callable[[Batch, Settings], Solution]) -> Solution:
-        found = Solution.empty(first.replace(moving=n_own), start.shape[1])
-        each_block(
-            lambda block, settings: found.put(block, work(prepared(block, params), settings)),
-            blocks,
-            settings,
-        )
-        return found
 
     def linearize(point: Any) -> lm.Local:
         best = min(passes, key=lambda each: np.nansum(each.cost), default=None)
         params = start.copy() if best is None else _predicted(best, start, own, shared, point)
         params[shared] = point[:, None]
-        found = sweep(params, local.solve if n_own else rounds.assess)
+        found = fits.each(local.solve if n_own else rounds.assess, params)
         used = found.status < Status.NOT_FINITE
         if best is not None and (used != (best.status < Status.NOT_FINITE)).any():
             return lm.Local(np.inf, np.zeros((n_shared + 1,) * 2), np.zeros(0))
@@ -80,61 +88,33 @@ def solve(
         cost = found.cost.sum(where=used) - (found.triangle[:n_own, -1] ** 2).sum(where=used)
         return lm.Local(cost, _merged(found, used, n_own, cost), np.zeros(0))
 
-    point = start[shared, 0]
     limits = None if first.bounds is None else tuple(first.bounds[:, shared, 0])
-    point = point if limits is None else np.clip(point, *limits)
+    point = start[shared, 0] if limits is None else np.clip(start[shared, 0], *limits)
     picture = linearize(point)
-    used = passes[0].status < Status.NOT_FINITE
-    dof = passes[0].n_points.sum(where=used) - n_own * used.sum() - n_shared
+    found = passes[0]
+    used = found.status < Status.NOT_FINITE
     if not used.any():
-        return passes[0].without_triangle()
-    norm = np.sqrt(
-        (passes[0].tss * passes[0].chi2 / np.maximum(passes[0].rss, 1e-300)).sum(where=used)
-        + picture.cost
-    )
+        return found.without_triangle()
+    dof = found.n_points.sum(where=used) - n_own * used.sum() - n_shared
+    weighted_tss = found.tss * found.chi2 / np.maximum(found.rss, 1e-300)
     goal = lm.Goal(
-        limits,
-        max(settings.tol / 2, 1e-6),
-        dof,
-        first.known_variance,
-        norm,
-        64 * first.curve.resolution,
+        bounds=limits,
+        tol=max(settings.tol / 2, 1e-6),
+        dof=dof,
+        known_variance=first.known_variance,
+        size=np.sqrt(weighted_tss.sum(where=used) + picture.cost),
+        resolution=64 * first.curve.resolution,
     )
-    pending = [picture]
-    state, verdict = outer.minimize(
-        lambda p: pending.pop() if pending else linearize(p), point, goal, 1e-5, settings.max_steps
-    )
+    state, verdict = outer.minimize(linearize, point, goal, 1e-5, settings.max_steps, picture)
 
-    at_end = [
-        each for each in passes if (each.params[shared][:, used.argmax()] == state.params).all()
-    ]
+    at_end = [each for each in passes if (each.params[shared, used.argmax()] == state.params).all()]
     if not at_end:
         linearize(state.params)
     found = (at_end or passes)[-1]
-    shape, upper, factor, variance = found, state.local.matrix, verdict.variance, verdict.variance
-    params = np.where(used, found.params, start)
-    if first.loss in SHAPES or first.bounds is not None:  # errors come from the plain Jacobian
-
-        def plain(batch: Batch, settings: Settings) -> Solution:
-            batch = pipeline.for_squares(batch) if batch.loss in SHAPES else batch
-            return rounds.assess(batch.replace(bounds=None), settings)
-
-        shape = sweep(params, plain)
-        upper = _merged(shape, used, n_own, 0)
-    if first.loss in SHAPES:
-        scaled = [
-            weighted_residuals(prepared(block, params), found.params[:, block]).ravel()
-            for block in blocks
-        ]
-        typical = np.median(found.scale[used], keepdims=True)
-        (factor,), (variance,) = robust.error_factors(
-            first.loss, np.concatenate(scaled)[None], typical, np.array([dof])
-        )
-    _set_errors(found, shape.triangle, upper, n_own, float(factor))
-    found.variance[used], found.dof[:], found.steps[:] = variance, verdict.dof, state.steps
-    found.status[found.status == Status.CONVERGED] = (
-        Status.TOO_FEW_POINTS if dof < 0 else verdict.status
-    )
+    _set_errors(fits, found, found.reached(start), state.local.matrix, verdict.variance, dof)
+    found.dof[:], found.steps[:] = verdict.dof, state.steps
+    status = Status.TOO_FEW_POINTS if dof < 0 else verdict.status
+    found.status[found.status == Status.CONVERGED] = status
     return found.without_triangle()
 
 
@@ -159,36 +139,40 @@ def _predicted(
 
 
 def _set_errors(
-    found: Solution, triangles: np.ndarray, upper: np.ndarray, n_own: int, factor: float
+    fits: _Fits, found: Solution, params: np.ndarray, upper: np.ndarray, variance: Any, dof: float
 ) -> None:
-    """A fit's covariance is that of its triangle, with the whole batch's R22 for its own."""
+    """A fit's covariance is that of its triangle, with the batch's R22, `upper`, for its own."""
+    loss, n_own, used = fits.first.loss, fits.n_own, found.status < Status.NOT_FINITE
+    triangles, factor = found.triangle, variance
+    if loss in SHAPES or fits.first.bounds is not None:
+        plain = fits.each(_plain_triangles, params)
+        triangles, upper = plain.triangle, _merged(plain, used, n_own, 0)
+    if loss in SHAPES:
+        parts = [weighted_residuals(fits.batch(b, params), found.params[:, b]) for b in fits.blocks]
+        residuals = np.concatenate(parts, axis=None)[None]
+        scale = np.median(found.scale[used], keepdims=True)
+        (factor,), (variance,) = robust.error_factors(loss, residuals, scale, np.array([dof]))
+
     size, count = found.n_free, len(found)
-    whole = np.zeros((size, size, -(-count // _CHUNK) * _CHUNK))
-    whole[:n_own, :, :count] = triangles[:n_own, :size]
-    whole[n_own:, n_own:] = upper[:-1, :-1, None]
-    parts = [
-        call(
-            ("covariance", size),
-            _covariance,
-            host_device(),
-            False,
-            np.ascontiguousarray(whole[..., first : first + _CHUNK]),
-        )
-        for first in range(0, count, _CHUNK)
-    ]
-    stderr, pairs = (np.concatenate(each, axis=-1)[:, :count] for each in zip(*parts, strict=True))
-    used = found.status < Status.NOT_FINITE
-    with np.errstate(invalid="ignore"):
-        found.stderr[:] = np.where(
-            used, np.where(np.isinf(stderr), np.inf, stderr * factor**0.5), np.nan
-        )
-    found.pairs[:] = np.where(used, pairs, np.nan)
+    for first in range(0, count, _CHUNK):
+        part = found.take(slice(first, first + _CHUNK))
+        whole = np.zeros((size, size, _CHUNK))
+        whole[:n_own, :, : len(part)] = triangles[:n_own, :size, first : first + _CHUNK]
+        whole[n_own:, n_own:] = upper[:-1, :-1, None]
+        errors = call(("errors", size), _unit_errors, host_device(), False, whole)
+        spread, part.pairs[:] = (np.asarray(each)[:, : len(part)] for each in errors)
+        with np.errstate(invalid="ignore"):
+            part.stderr[:] = np.where(np.isinf(spread), np.inf, spread * factor**0.5)
+    found.stderr[:, ~used], found.pairs[:, ~used], found.variance[used] = np.nan, np.nan, variance
 
 
-def _covariance(upper: Any) -> tuple[Any, Any]:
+def _plain_triangles(batch: Batch, settings: Settings) -> Solution:
+    """Errors come from the Jacobian that neither bounds nor robust weights have touched."""
+    batch = batch.for_squares() if batch.loss in SHAPES else batch
+    return rounds.assess(batch.replace(bounds=None), settings)
+
+
+def _unit_errors(upper: Any) -> tuple[Any, Any]:
     covariance, loose, _ = unit_covariance(upper, total(upper * upper), outer.FACTORING)
-    spread = jnp.sqrt(jnp.diagonal(covariance).T)
-    inverse = jnp.where(loose, np.nan, 1 / spread)
-    return jnp.where(loose, np.inf, spread), (covariance * inverse * inverse[:, None])[
-        np.tril_indices(len(upper), -1)
-    ]
+    spread, correlation = standardized(covariance, loose)
+    return spread, correlation[np.tril_indices(len(upper), -1)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.engine import rounds
+from jaxfit.engine import devices, rounds
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.launch import call
 from jaxfit.model.curves import Curve
@@ -17,42 +17,33 @@ from jaxfit.solvers.objectives import OBJECTIVES
 from jaxfit.status import Status
 
 _RUN = 200  # steps, after which the problem is scaled afresh and the optimizer starts anew
+_UNFINISHED = Status.MAX_STEPS, Status.STALLED
 
 
 def solve(batch: Batch, settings: Settings) -> Solution:
     batch = batch.replace(moving=len(batch.free))
     solution = rounds.assess(batch, settings)
-    active = np.flatnonzero(
-        (solution.status == Status.MAX_STEPS) | (solution.status == Status.STALLED)
-    )
+    active = np.flatnonzero(np.isin(solution.status, _UNFINISHED))
     while len(active := active[solution.steps[active] < settings.max_steps]):
         before = solution.take(active)
         rest = batch.take(active)
         params, steps = _run(rest, settings, before)
         after = rounds.assess(rest.replace(params=params), settings)
         after.steps[:] = before.steps + np.maximum(steps, 1)
-        unfinished = (after.status == Status.MAX_STEPS) | (after.status == Status.STALLED)
-        moved = after.cost < before.cost
-        after.status[unfinished] = np.where(
-            moved | (after.steps >= settings.max_steps), Status.MAX_STEPS, Status.STALLED
-        )[unfinished]
+        unfinished, moved = np.isin(after.status, _UNFINISHED), after.cost < before.cost
+        could_go_on = moved | (after.steps >= settings.max_steps)
+        after.status[unfinished] = np.where(could_go_on, *_UNFINISHED)[unfinished]
         solution.put(active, after)
         active = active[unfinished & moved]
     return solution.without_triangle()
 
 
 def _run(batch: Batch, settings: Settings, state: Solution) -> tuple[np.ndarray, np.ndarray]:
+    """One run of the optimizer from `state`: the parameters reached, and the steps taken."""
     free, count = list(batch.free), len(batch)
-    lanes = (
-        1
-        if settings.n_fits == 1
-        else max(
-            1,
-            (16 if settings.devices[0].platform == "cpu" else 16384)
-            * 256
-            // max(batch.n_points, 64),
-        )
-    )
+    n_values = 1 << (12 if devices.is_cpu(settings.devices[0]) else 22)
+    lanes = 1 if settings.n_fits == 1 else max(1, n_values // max(batch.n_points, 64))
+    pairs = list(zip(batch.arrays, batch.curve.own, strict=True))
     columns = {
         "params": state.params,
         "upper": state.triangle,
@@ -61,15 +52,9 @@ def _run(batch: Batch, settings: Settings, state: Solution) -> tuple[np.ndarray,
         "weight": 1 / np.broadcast_to(1.0 if batch.sigma is None else batch.sigma, batch.y.shape).T,
         "scale": np.ones(count) if batch.scale is None else batch.scale,
         "steps": np.minimum(settings.max_steps - state.steps, _RUN).astype(int),
-        "own": [
-            np.asarray(a, float).T
-            for a, own in zip(batch.arrays, batch.curve.own, strict=True)
-            if own
-        ],
+        "own": [np.asarray(array, float).T for array, own in pairs if own],
     }
-    shared = [
-        np.asarray(a) for a, own in zip(batch.arrays, batch.curve.own, strict=True) if not own
-    ]
+    shared = [np.asarray(array) for array, own in pairs if not own]
     spec = settings.method, batch.curve, batch.free, batch.loss
     function = jax.vmap(functools.partial(_one_fit, *spec), (None, None, -1), -1)
     key = "descent", spec, lanes, batch.n_points, len(batch.params), tuple(a.dtype for a in shared)
@@ -98,12 +83,8 @@ def _one_fit(
 
     sources = iter(shared), iter(fit["own"])
     arrays = [next(sources[own]) for own in curve.own]
-    points = Points(
-        fit["y"][None],
-        fit["weight"][None],
-        [a[None] for a in arrays] if curve.pointwise else arrays,
-        1,
-    )
+    blocks = [array[None] for array in arrays] if curve.pointwise else arrays
+    points = Points(fit["y"][None], fit["weight"][None], blocks, 1)
     indices = np.array(free)
 
     def model(params: Array) -> Any:

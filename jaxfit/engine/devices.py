@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+from jaxlib import xla_client
 
 # Below this many data values, the CPU is done before an accelerator has been fed.
 _SMALL_JOB = 1 << 18
@@ -16,6 +17,17 @@ def host_device() -> Any:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out
         return jax.local_devices()[0]
+
+
+@functools.cache
+def inline_device() -> Any:
+    """The CPU again, but running each program on the thread that calls it.
+
+    JAX's own device hands it to another thread, which takes longer than a small fit and leaves the
+    data in the wrong core's cache. The switch for that is global, so this is a client of our own.
+    """
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.devices()[0]
 
 
 def choose_devices(device: Any, n_values: int) -> tuple[Any, ...]:

@@ -30,34 +30,26 @@ def evaluate(
     lanes = lanes if curve.pointwise else min(lanes, 64)
     function = functools.partial(_values, curve, free, width)
     out = np.empty((1 + len(free), count, n_points))
+
+    def piece(array: Any, own: bool, fits: Any, left: int) -> np.ndarray:
+        """What the model reads for `fits`, from point `left` on. The last point pads it."""
+        points = np.minimum(np.arange(width), n_points - 1 - left)
+        if own:
+            return np.asarray(array[fits])[..., left + points].T.astype(float)
+        if curve.pointwise:
+            return np.asarray(array[left : left + width])[points]
+        return np.asarray(array)
+
     for first in range(0, count, lanes or 1):
         fits = np.minimum(np.arange(first, first + lanes), count - 1) if lanes else first
         for left in range(0, n_points, width):
-            points = np.minimum(np.arange(left, left + width), n_points - 1)
-            inputs = [
-                np.asarray(array[fits])[..., points].T.astype(float)
-                if own
-                else np.asarray(array[left : left + width])[points - left]
-                if curve.pointwise
-                else np.asarray(array)
-                for array, own in zip(arrays, curve.own, strict=True)
-            ]
-            key = (
-                "evaluate",
-                curve,
-                free,
-                width,
-                lanes,
-                tuple((a.shape, a.dtype) for a in inputs),
-                len(params),
-            )
-            values = np.asarray(
-                call(key, function, host_device(), False, numbers, inputs, params[:, fits])
-            )
+            inputs = [piece(a, own, fits, left) for a, own in zip(arrays, curve.own, strict=True)]
+            kinds = tuple((a.shape, a.dtype) for a in inputs)
+            key = "evaluate", curve, free, width, lanes, kinds, len(params)
+            values = call(key, function, host_device(), False, numbers, inputs, params[:, fits])
+            values = np.asarray(values).reshape(len(out), -1, width)
             target = out[:, first : first + (lanes or 1), left : left + width]
-            target[...] = values.reshape(len(out), -1, width)[
-                :, : target.shape[1], : target.shape[2]
-            ]
+            target[...] = values[:, : target.shape[1], : target.shape[2]]
     return out
 
 

@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxfit.engine import devices, pipeline, rounds
-from jaxfit.engine.batch import Batch, Selection, Settings, Solution
+from jaxfit.engine.batch import Batch, Selection, Settings
 from jaxfit.engine.evaluate import weighted_residuals
 from jaxfit.engine.launch import call
 from jaxfit.engine.plan import MAX_WIDTH, padded
@@ -77,19 +78,13 @@ def sweep(
         inner, fill = longest_first[: 1 if split_up else None], _direct
         if not first.curve.pointwise:
             inner, fill = (), _one_by_one
-    rows = _Rows(
-        read, n_sets, {index: values for index, values in axes.items() if index not in inner}
-    )
+    across = {index: values for index, values in axes.items() if index not in inner}
+    rows = _Rows(read, n_sets, across)
     columns = {index: axes[index] for index in inner}
     values = np.empty((math.prod(rows.shape), math.prod(map(len, columns.values()))))
-    blocks = fill(rows, columns, first.n_points, values, settings)
-    each_block(
-        lambda block, settings: blocks[block.start](settings),
-        [slice(i, i + 1) for i in range(len(blocks))],
-        settings._replace(n_fits=2),
-        progress,
-        "blocks",
-    )
+    tasks = fill(rows, columns, first.n_points, values, settings)
+    numbers = [slice(i, i + 1) for i in range(len(tasks))]
+    each_block(lambda one, own: tasks[one.start](own), numbers, settings, progress, "blocks")
     return Table(values, [*rows.axes, *columns])
 
 
@@ -101,9 +96,8 @@ def _one_by_one(
 ) -> list[Task]:
     def task(block: slice, settings: Settings) -> None:
         batch = rows.batch(block)
-        squares = (
-            np.where(np.isnan(batch.used_y()), 0, weighted_residuals(batch, batch.params)) ** 2
-        )
+        residuals = weighted_residuals(batch, batch.params)
+        squares = np.where(np.isnan(batch.used_y()), 0, residuals) ** 2
         out[block, 0] = np.nan_to_num(squares.sum(1), nan=np.inf, posinf=np.inf)
 
     return [functools.partial(task, block) for block in split(len(out), 4 * n_points)]
@@ -127,13 +121,9 @@ def _quadratic(
         for top in range(0, len(found), n_rows):
             upper = triangle[:, :, top : top + n_rows]
             with np.errstate(all="ignore"):
-                terms = [
-                    sum(
-                        (upper[k, j] * grids[j] for j in range(max(k, 1), len(shape))),
-                        -upper[k, -1],
-                    )
-                    for k in range(len(shape) + 1)
-                ]
+                terms = [-row[-1] for row in upper]  # of R c - z, but for the first axis's part
+                for j in range(1, len(shape)):
+                    terms[: j + 1] = [terms[k] + upper[k, j] * grids[j] for k in range(j + 1)]
                 rest = sum(term**2 for term in terms[1:])
                 for left in range(0, shape[0], n_first):
                     part = target[block][top : top + n_rows, left : left + n_first]
@@ -148,21 +138,18 @@ def _quadratic(
 def _direct(
     rows: _Rows, columns: Axes, n_points: int, out: np.ndarray, settings: Settings
 ) -> list[Task]:
+    """Add up the squares point by point, on tiles of the table."""
     on_cpu = devices.is_cpu(settings.devices[0])
     n_rows, n_columns = out.shape
     wide = 128 if n_columns < 700 else 1024
-    tall = (1 << (15 if on_cpu else 20)) // wide
-    tile = (1 if n_rows < 6 else tall if n_rows >= tall else 8, wide)
-    width = padded(min(n_points, _MAX_POINTS), True, 1)
-    depth = 4 if on_cpu else 32
-    shape = tuple(map(len, columns.values()))
+    most = (1 << (15 if on_cpu else 20)) // wide
+    tall = 1 if n_rows < 6 else most if n_rows >= most else 8
+    width, depth = padded(min(n_points, _MAX_POINTS), True, 1), 4 if on_cpu else 32
+    shape, varying = tuple(map(len, columns.values())), rows.n_sets > 1
 
     def task(block: slice, span: range, settings: Settings) -> None:
-        count = block.stop - block.start
-        batch = rows.batch(
-            np.minimum(np.arange(block.start, block.start + tile[0]), block.stop - 1)
-        )
-        varying = rows.n_sets > 1
+        batch = rows.batch(np.minimum(np.arange(block.start, block.start + tall), block.stop - 1))
+        function = functools.partial(sums_of_squares, batch.curve, (tall, wide), on_cpu)
         params = [
             row[:, None] if i in rows.axes or (varying and np.ptp(row)) else row[:1, None]
             for i, row in enumerate(batch.params)
@@ -171,84 +158,54 @@ def _direct(
         out[block, span.start : span.stop] = 0
         for first in range(0, n_points, width):
             part = data.on_points(slice(first, first + width))
-
-            def blocked(array: Any, size: int = part.n_points) -> np.ndarray:
-                turned = np.full(
-                    (width, *np.shape(array)[:-1][:1]), np.nan, np.result_type(array, float)
-                )
-                turned[:size] = np.transpose(array)
-                return turned.reshape(width // depth, depth, -1, 1)
-
-            with np.errstate(divide="ignore"):
-                arrays = (
-                    [blocked(a) for a in part.arrays],
-                    blocked(part.used_y()),
-                    None if part.sigma is None else blocked(1 / part.sigma),
-                )
+            points = _in_blocks(part, width, depth)
             head = np.append(batch.numbers, 1.0), np.int32(-(-part.n_points // depth))
-            for left in span[:: tile[1]]:
-                places = np.unravel_index(
-                    np.minimum(np.arange(left, left + tile[1]), n_columns - 1), shape
-                )
-                for (index, values), place in zip(columns.items(), places, strict=True):
-                    params[index] = values[place][None]
-                key = (
-                    "grid",
-                    batch.curve,
-                    tile,
-                    tuple(a.shape for a in (*params, *arrays[0], arrays[1])),
-                    arrays[2] is not None and arrays[2].shape,
-                )
-                function = functools.partial(sums_of_squares, batch.curve, tile, on_cpu)
-                sums = np.asarray(
-                    call(key, function, settings.devices[0], True, *head, params, *arrays)
-                )
-                out[block, left : left + tile[1]] += sums[:count, : n_columns - left]
+            for left in span[::wide]:
+                flat = np.minimum(np.arange(left, left + wide), n_columns - 1)
+                for index, place in zip(columns, np.unravel_index(flat, shape), strict=True):
+                    params[index] = columns[index][place][None]
+                shapes = tuple(array.shape for array in jax.tree.leaves((params, points)))
+                key = "grid", batch.curve, tall, wide, shapes
+                sums = call(key, function, settings.devices[0], True, *head, params, *points)
+                target = out[block, left : left + wide]
+                target += np.asarray(sums)[: len(target), : n_columns - left]
 
-    reach = tile[1] * max(1, (1 << 23) // (tile[0] * tile[1] * n_points))
-    return [
-        functools.partial(
-            task, slice(top, min(top + tile[0], n_rows)), range(left, min(left + reach, n_columns))
-        )
-        for top in range(0, n_rows, tile[0])
-        for left in range(0, n_columns, reach)
-    ]
+    reach = wide * max(1, (1 << 23) // (tall * wide * n_points))
+    blocks = [slice(top, min(top + tall, n_rows)) for top in range(0, n_rows, tall)]
+    spans = [range(left, min(left + reach, n_columns)) for left in range(0, n_columns, reach)]
+    return [functools.partial(task, block, span) for block in blocks for span in spans]
+
+
+def _in_blocks(part: Batch, width: int, depth: int) -> tuple[Any, ...]:
+    """The arrays, y and the weights, laid out for `sums_of_squares`."""
+
+    def blocked(array: Any) -> np.ndarray:
+        turned = np.full((width, *np.shape(array)[:-1]), np.nan, np.result_type(array, float))
+        turned[: part.n_points] = np.transpose(array)
+        return turned.reshape(width // depth, depth, -1, 1)
+
+    with np.errstate(divide="ignore"):
+        weight = None if part.sigma is None else blocked(1 / part.sigma)
+    return [blocked(array) for array in part.arrays], blocked(part.used_y()), weight
 
 
 def _profile(rows: _Rows, first: Batch, settings: Settings, progress: bool | None) -> Table:
     count = math.prod(rows.shape)
     free, settings = list(first.free), settings._replace(n_fits=max(count, 2))
     values, refitted = np.empty((count, 1)), np.empty((len(free), count))
-    searchable = not rounds.is_linear(first)
+    searchable = not first.is_linear() and first.n_points <= MAX_WIDTH
 
     def work(block: slice, settings: Settings) -> None:
         batch = rows.batch(block)
         solution = pipeline.minimize(batch, settings)
         # Far from the optimum its parameters are a poor start, and may lead to a higher valley.
-        doubtful = np.flatnonzero((solution.status != Status.CONVERGED) | (count <= _SEARCHED))[
-            :_SEARCHED
-        ]
-        if searchable and len(doubtful):
-            _improve(
-                batch,
-                settings,
-                solution,
-                doubtful[solution.status[doubtful] < Status.TOO_FEW_POINTS],
-            )
-        values[block, 0], refitted[:, block] = (
-            np.where(np.isnan(solution.cost), np.inf, solution.cost),
-            solution.params[free],
-        )
+        doubtful = (solution.status != Status.CONVERGED) | (count <= _SEARCHED)
+        fits = np.flatnonzero(doubtful & (solution.status < Status.TOO_FEW_POINTS))[:_SEARCHED]
+        if searchable and len(fits):
+            unstarted = batch.take(fits).replace(missing=batch.free)
+            solution.keep_better(fits, multistart.search(unstarted, settings, multistart.QUICK))
+        values[block, 0] = np.where(np.isnan(solution.cost), np.inf, solution.cost)
+        refitted[:, block] = solution.params[free]
 
     each_block(work, split(count, first.n_points, settings), settings, progress)
     return Table(values, list(rows.axes), refitted)
-
-
-def _improve(batch: Batch, settings: Settings, solution: Solution, fits: np.ndarray) -> None:
-    if len(fits) and batch.n_points <= MAX_WIDTH:
-        solution.keep_better(
-            fits,
-            multistart.search(
-                batch.take(fits).replace(missing=batch.free), settings, multistart.QUICK
-            ),
-        )

@@ -1,4 +1,4 @@
-"""The function that is compiled: it loads each tile of a chunk, fits it and judges it."""
+"""The functions that are compiled: load each tile of a chunk, fit it and judge it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -40,9 +40,7 @@ def fit_chunk(
     `settings` has a column for each fit: its parameters, then its lower and upper bounds if there
     are any, then the scale of a robust loss.
     """
-    plan = spec.plan
-    control = Control(*header[: len(Control._fields)])
-    numbers = header[len(Control._fields) :]
+    plan, (control, numbers) = spec.plan, _read_header(header)
     lanes = max(plan.lanes, 1)
 
     def one_tile(index: Array, table: Array) -> Array:
@@ -62,96 +60,107 @@ def fit_chunk(
     return lax.fori_loop(np.int32(0), ceil_divide(control.count, lanes), one_tile, table)
 
 
+def sum_stretch(
+    spec: Spec, header: Array, settings: Array, y: Array, weight: Any, arrays: Sequence[Array]
+) -> Array:
+    """One row that holds the `Local` picture of a stretch of a long curve: cost, sums, matrix.
+
+    The points are flat, and fill the lanes in the order in which they lie.
+    """
+    plan, (control, numbers) = spec.plan, _read_header(header)
+    lanes = (plan.lanes,) if plan.lanes else ()
+    shape = (-1, plan.depth, *lanes)
+    blocks = ceil_divide(control.n_points, plan.depth * max(plan.lanes, 1))
+    y, weight, arrays = jax.tree.map(lambda a: a.reshape(shape), (y, weight, arrays))
+    points = Points(y, weight, arrays, blocks)
+    settings = lax.broadcast_in_dim(settings, (len(settings), *lanes), (0,))
+    residuals = _residuals(spec, control, numbers, points, settings, True)
+    local = _summation(plan)(residuals, jnp.stack([settings[index] for index in spec.free]))
+    rows = jnp.concatenate([local.cost[None], local.sums, local.matrix.reshape(-1, *lanes)])
+    return (rows.sum(1) if lanes else rows)[None]
+
+
+def _read_header(header: Array) -> tuple[Control, Array]:
+    """The control, and the numbers that the model captured."""
+    return Control(*header[: len(Control._fields)]), header[len(Control._fields) :]
+
+
 def _fit_tile(
     spec: Spec, control: Control, numbers: Array, tile: Tile, settings: Array, unused: Array
 ) -> Array:
-    plan, free, n_params = spec.plan, spec.free, spec.n_params
-    size = len(free)
-    held = settings[:n_params]
-    params = jnp.stack([held[index] for index in free])
-    bounds = None
-    if spec.bounded:
-        bounds = (
-            settings[n_params : n_params + size],
-            settings[n_params + size : n_params + 2 * size],
-        )
+    """Minimise in each precision in turn, and judge the last."""
+    size, held = len(spec.free), settings[: spec.n_params]
+    params, limits = jnp.stack([held[index] for index in spec.free]), settings[spec.n_params :]
+    bounds = (limits[:size], limits[size : 2 * size]) if spec.bounded else None
     skip = unused | (tile.fault != 0)
-    moving = size if spec.moving is None else spec.moving
-    damping, steps = control.damping, jnp.zeros_like(tile.size)
+    damping, steps = control.damping, jnp.zeros(skip.shape)
 
     for precision in spec.precisions:
         last = precision == spec.precisions[-1]
         resolution = max(spec.curve.resolution, float(np.finfo(precision).eps))
         factoring = _factoring(spec, resolution)
         # The loop aims a little inside the test, so that rounding cannot fail what it passed.
-        goal = lm.Goal(
-            bounds,
-            0.9 * control.tol * last,
-            tile.n_points - moving,
-            control.known_variance,
-            tile.size,
-            resolution,
-        )
-        goal = jax.tree.map(lambda each, precision=precision: jnp.asarray(each, precision), goal)
+        tol, dof = 0.9 * control.tol * last, tile.n_points - spec.n_moving
+        goal = lm.Goal(bounds, tol, dof, control.known_variance, tile.size, resolution)
+        goal = jax.tree.map(functools.partial(jnp.asarray, dtype=precision), goal)
         residuals = _residuals(spec, control, numbers, tile.points[precision], settings, last)
         start = params.astype(precision)
         start = start if goal.bounds is None else jnp.clip(start, *goal.bounds)
-        state = lm.start(start, factoring, 3 * last, jnp.asarray(damping, precision), skip)
-        limit = jnp.minimum(
-            control.steps if last else control.rough_steps, control.budget - steps.max()
-        )
+        limit = control.steps if last else control.rough_steps
+        limit = jnp.minimum(limit, control.budget - steps.max())
+        bends = not spec.plan.lanes and spec.curve.traced
         state = lm.minimize(
-            functools.partial(_summation(plan), residuals),
-            state,
+            functools.partial(_summation(spec.plan), residuals),
+            lm.start(start, factoring, 3 * last, jnp.asarray(damping, precision), skip),
             goal,
             factoring,
             functools.partial(_keep_going, control, goal, limit, last),
-            functools.partial(linearize.bend, residuals)
-            if not plan.lanes and spec.curve.traced
-            else None,
+            functools.partial(linearize.bend, residuals) if bends else None,
             spec.moving,
             spec.evaluations,
         )
         steps += jnp.maximum(state.steps, 0)
         if not last:
             # A step within a standard error is safe to take unseen: the next stage looks at it.
-            short = (
-                lm.is_within(state, goal, 1.0) & (steps < control.budget) & (state.predicted > 0)
-            )
+            short = lm.is_within(state, goal, 1.0) & (state.predicted > 0)
+            short &= steps < control.budget
             reached = jnp.where(short, state.trial, state.params)
             params = jnp.where(reached != start, reached, params)  # what stood still is not rounded
             for exact, rounded in zip(bounds or (), goal.bounds or (), strict=True):
                 params = jnp.where(reached == rounded, exact, params)
             damping, steps = jnp.minimum(state.damping, damping), steps + short
 
-    cost, matrix, sums = state.local
-    zero = jnp.zeros_like(steps)
-    if moving:
+    if spec.n_moving:
         tol = jnp.maximum(control.tol, _least_tol(spec)).astype(precision)
         verdict = judge(state, goal, factoring, tol, spec.moving)
-    else:  # only the sums are wanted
-        status = jnp.where(jnp.isfinite(cost), Status.CONVERGED, Status.NOT_FINITE)
-        verdict = Verdict(status, zero, zero, zero, zero, factoring.unpacked(matrix))
-    status = jnp.where(tile.fault != 0, tile.fault, verdict.status)
-    spoiled = status >= Status.NOT_FINITE
-    found = dict(zip(free, state.params, strict=True))
-    estimates = [
-        stacked([found.get(index, held[index]).astype(float) for index in range(n_params)])
-    ]
-    unmoved = ((0, size - moving),) + ((0, 0),) * zero.ndim
-    if moving:
+    else:  # only the triangle is wanted
+        status = jnp.where(jnp.isfinite(state.local.cost), Status.CONVERGED, Status.NOT_FINITE)
+        zero = jnp.zeros_like(steps)
+        verdict = Verdict(status, zero, zero, zero, zero, state.local.matrix)
+    return _results(spec, tile, settings, state._replace(steps=steps), verdict)
+
+
+def _results(spec: Spec, tile: Tile, settings: Array, state: lm.State, verdict: Verdict) -> Array:
+    """The tile's columns of the table of a `Solution`."""
+    size, lanes = len(spec.free), state.steps.shape
+    found = dict(zip(spec.free, state.params, strict=True))
+    params = [found.get(index, settings[index]).astype(float) for index in range(spec.n_params)]
+    if spec.n_moving:
+        unmoved = ((0, size - spec.n_moving),) + ((0, 0),) * len(lanes)
         correlation = jnp.pad(verdict.correlation, (unmoved[0], *unmoved))
-        estimates += [jnp.pad(verdict.stderr, unmoved), *(correlation[i, :i] for i in range(size))]
+        errors = [jnp.pad(verdict.stderr, unmoved), *(correlation[i, :i] for i in range(size))]
     else:
-        estimates.append(jnp.zeros((size * (size + 1) // 2, *zero.shape)))
-    scale = settings[-1] if spec.loss in SHAPES else zero + np.nan
+        errors = [jnp.zeros((size * (size + 1) // 2, *lanes))]
+    scale = settings[-1] if spec.loss in SHAPES else jnp.full(lanes, np.nan)
+    status = jnp.where(tile.fault != 0, tile.fault, verdict.status)
+    spoiled, local = status >= Status.NOT_FINITE, state.local
     parts = [
-        jnp.where(spoiled, np.nan, jnp.stack([cost, *sums, verdict.variance])),
-        jnp.stack([scale, tile.tss, tile.n_points, verdict.dof, steps, status], dtype=float),
-        jnp.where(spoiled, np.nan, jnp.concatenate(estimates, dtype=float)),
+        jnp.where(spoiled, np.nan, jnp.stack([local.cost, *local.sums, verdict.variance])),
+        jnp.stack([scale, tile.tss, tile.n_points, verdict.dof, state.steps, status], dtype=float),
+        jnp.where(spoiled, np.nan, jnp.concatenate([stacked(params), *errors], dtype=float)),
     ]
     if spec.moving is not None:
-        parts.append(verdict.upper.reshape(-1, *zero.shape))
+        parts.append(verdict.upper.reshape(-1, *lanes))
     return jnp.concatenate(parts, dtype=float)
 
 
@@ -197,9 +206,7 @@ def _keep_going(
 ) -> Array:
     done = state.done
     if not last:
-        done |= lm.is_within(state, goal, (_REACH * control.tol).astype(goal.tol.dtype)) & (
-            count >= 0
-        )
+        done |= lm.is_within(state, goal, (_REACH * control.tol).astype(goal.tol.dtype))
     unfinished = jnp.sum(~done, dtype=np.int32)
     first = (count < 0) & (last | (limit > 0))
     return first | ((count >= 0) & (count < limit) & (unfinished > control.patience))

@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxfit.cache import Cache
+from jaxfit.engine import devices
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.kernel import fit_chunk
 from jaxfit.engine.plan import Plan
@@ -36,19 +37,20 @@ def call(
     """
 
     def build() -> Any:
-        on_cpu = device.platform == "cpu"
-        place = jax.sharding.make_single_device_sharding(device)
+        on_cpu = devices.is_cpu(device)
+        place = jax.sharding.make_single_device_sharding(
+            devices.inline_device() if on_cpu else device
+        )
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
         )
+        jitted = jax.jit(_as_one_function(function) if fused and on_cpu else function)
         with (
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
             jax.default_matmul_precision("highest"),
         ):
-            lowered = jax.jit(_as_one_function(function) if fused and on_cpu else function).lower(
-                *shapes
-            )
+            lowered = jitted.lower(*shapes)
         return lowered.compile((_FUSED_OPTIONS if fused else _CPU_OPTIONS) if on_cpu else None)
 
     # NaN marks unused points and failed fits, so a caller's search for stray ones must pass us by.
@@ -107,15 +109,5 @@ def chunk_tables(
     for first in range(0, len(batch), spec.plan.chunk):
         settings.check_cancelled()
         fits = slice(first, min(first + spec.plan.chunk, len(batch)))
-        table = call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
-        if spec.plan.chunk == 1:
-            _wait_awake(table)
-        yield fits, table
+        yield fits, call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
     staging.release()
-
-
-def _wait_awake(result: Any) -> None:
-    """A small fit ends sooner than a sleeping thread wakes, so poll for a moment first."""
-    for _ in range(2000):
-        if result.is_ready():
-            return

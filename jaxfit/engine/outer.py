@@ -21,17 +21,19 @@ def minimize(
     goal: lm.Goal,
     damping: float,
     max_steps: int,
+    at_start: lm.Local | None = None,
 ) -> tuple[lm.State, Verdict]:
     """`linearize` gives the triangle at a point. The state keeps the `sums` of the accepted one."""
-    goal = jax.tree.map(lambda each: np.asarray(each, float), goal)
-    state, key = None, ("outer", len(start), goal.bounds is None)
-    while state is None or not (state.done or state.steps >= max_steps):
-        local = linearize(start if state is None else state.trial)
-        local = jax.tree.map(lambda each: np.asarray(each, float), local)
-        state = state or lm.start(start, FACTORING, len(local.sums), damping, np.False_)
-        result = call((key, len(local.sums)), _step, host_device(), False, state, local, goal)
+    local = at_start or linearize(start)
+    state = lm.start(start, FACTORING, len(local.sums), damping, np.False_)
+    key = "outer", len(start), goal.bounds is None, len(local.sums)
+    while True:
+        local, goal = jax.tree.map(lambda each: np.asarray(each, float), (local, goal))
+        result = call(key, _step, host_device(), False, state, local, goal)
         state, verdict = jax.tree.map(np.asarray, result)
-    return state, verdict
+        if state.done or state.steps >= max_steps:
+            return state, verdict
+        local = linearize(state.trial)
 
 
 def _step(state: lm.State, local: lm.Local, goal: lm.Goal) -> tuple[lm.State, Verdict]:

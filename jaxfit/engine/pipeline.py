@@ -16,15 +16,10 @@ def fit_batch(
 ) -> Solution:
     """Find any missing starts, minimise, and give errors that suit the loss."""
     solution = None
-    if (
-        streaming.is_long(batch)
-        and settings.max_steps
-        and (batch.missing or settings.starts or batch.loss == "squared")
-    ):
+    gains_from_sample = batch.missing or settings.starts or batch.loss == "squared"
+    if streaming.is_long(batch) and settings.max_steps and gains_from_sample:
         sample = fit_batch(streaming.sampled(batch), settings._replace(tol=1e-2))
-        usable = (
-            sample.status == Status.CONVERGED if not batch.missing else np.isfinite(sample.cost)
-        )
+        usable = np.isfinite(sample.cost) if batch.missing else sample.status == Status.CONVERGED
         batch = batch.replace(params=np.where(usable, sample.params, batch.params), missing=())
         settings = settings._replace(starts=0)
     elif needs_search(batch):
@@ -32,12 +27,10 @@ def fit_batch(
         batch = batch.replace(params=solution.reached(batch.params), missing=())
     if solution is None or batch.loss != "squared" or settings.by_gradient:
         solution = minimize(batch, settings, out)
-    if settings.starts and not rounds.is_linear(batch):
+    if settings.starts and not batch.is_linear():
         _try_more_starts(batch, settings, solution)
     if batch.loss in SHAPES:
-        plain = batch.replace(
-            params=solution.reached(batch.params), loss="squared", scale=None, known_variance=1.0
-        )
+        plain = batch.for_squares().replace(params=solution.reached(batch.params), known_variance=1)
         robust.set_errors(batch, solution, _errors_at(plain, settings))
     if out is not None and solution is not out:
         out.put(slice(None), solution)
@@ -67,30 +60,21 @@ def _errors_at(batch: Batch, settings: Settings) -> Solution:
 
 
 def needs_search(batch: Batch) -> bool:
-    return bool(batch.missing) and not (
-        batch.loss != "poisson" and rounds.is_linear(for_squares(batch))
-    )
-
-
-def for_squares(batch: Batch) -> Batch:
-    return (
-        batch
-        if batch.loss == "squared"
-        else batch.replace(loss="squared", scale=None, known_variance=np.inf)
-    )
+    """Whether starts are missing, and matter: they do not for a linear model, except on counts."""
+    return bool(batch.missing) and (batch.loss == "poisson" or not batch.for_squares().is_linear())
 
 
 def for_search(batch: Batch) -> Batch:
     """Starts are found by least squares. For a robust loss, a running median hides outliers."""
     if batch.loss not in SHAPES or len(batch.x) > 1 or batch.n_points < 16:
-        return for_squares(batch)
+        return batch.for_squares()
     y = batch.used_y()
     order = np.broadcast_to(np.argsort(batch.x[0], axis=-1, kind="stable"), y.shape)
     ordered = np.take_along_axis(y, order, 1)
     windows = np.sort(sliding_window_view(np.pad(ordered, ((0, 0), (2, 2)), "reflect"), 5, 1))
     median = np.take_along_axis(windows, (windows == windows).sum(2, keepdims=True) // 2, 2)[..., 0]
     np.put_along_axis(y, order, np.where(np.isfinite(ordered), median, ordered), 1)
-    return for_squares(batch).replace(y=y)
+    return batch.for_squares().replace(y=y)
 
 
 def _descend(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
@@ -108,16 +92,14 @@ def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
         rest = batch.take(fits)
         y = rest.used_y()
         y += lift * (1 + np.nansum(y, 1) / solution.n_points[fits])[:, None]
-        raised = local.solve(
-            for_squares(rest).replace(y=y, sigma=np.sqrt(np.abs(y))), settings._replace(tol=1e-2)
-        )
+        weighted = rest.for_squares().replace(y=y, sigma=np.sqrt(np.abs(y)))
+        raised = local.solve(weighted, settings._replace(tol=1e-2))
         solution.put(fits, _descend(rest.replace(params=raised.reached(rest.params)), settings))
 
 
 def _try_more_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
-    effort = multistart.Effort(
-        max(1024, 4 * settings.starts), settings.starts, min(settings.starts, 4), 1, 0
-    )
+    starts = settings.starts
+    effort = multistart.Effort(max(1024, 4 * starts), starts, min(starts, 4), 1, 0)
     found = multistart.search(for_search(batch).replace(missing=batch.free), settings, effort)
     scale = solution.scale if batch.loss in SHAPES and batch.loss != "absolute" else None
     scale = None if scale is None else np.where(scale > 0, scale, 1.0)

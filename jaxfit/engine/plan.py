@@ -53,6 +53,14 @@ def cpu_plan(n_points: int, n_free: int, pointwise: bool) -> Plan:
     return Plan(lanes, max(1, min(32, _CPU_CHUNK_BYTES // (8 * width * lanes))), 4, width, True)
 
 
+def stretch_plan(on_cpu: bool, by_qr: bool) -> Plan:
+    """For the sums over a stretch of one long curve, whose `width` points fill the lanes."""
+    width = MAX_WIDTH if on_cpu else 16 * MAX_WIDTH
+    if by_qr:
+        return Plan(0, 1, 256, width, True)
+    return Plan(128, 1, 4, width, True) if on_cpu else Plan(width // 64, 1, 64, width, False)
+
+
 def gpu_plan(n_points: int, n_free: int, n_fits: int, device: Any) -> Plan:
     """One tile of all the points, and as many fits as suit the job and the card's free memory."""
     memory = device.memory_stats() or {}

@@ -15,6 +15,11 @@ def _gather(array: jax.Array, index: jax.Array) -> jax.Array:
     return array[index].astype(np.float64)
 
 
+def _rounded_up(count: int) -> int:
+    """To a power of four, so that few shapes are compiled."""
+    return 4 ** int(np.ceil(np.log2(count) / 2))
+
+
 class DeviceRows:
     """Some rows of a `(fits, points)` JAX array. Selecting moves no data; only reading does."""
 
@@ -46,7 +51,7 @@ class DeviceRows:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         if not len(self):
             return np.empty(self.shape)
-        return np.array(self.padded(4 ** int(np.ceil(np.log2(len(self)) / 2))), dtype)[: len(self)]
+        return np.array(self.padded(_rounded_up(len(self))), dtype)[: len(self)]
 
 
 class DeviceSolution(Solution):
@@ -55,12 +60,8 @@ class DeviceSolution(Solution):
     def __init__(
         self, on_device: jax.Array, status: np.ndarray, n_params: int, n_free: int
     ) -> None:
-        self.on_device, self._status, self.n_params, self.n_free = (
-            on_device,
-            status,
-            n_params,
-            n_free,
-        )
+        self.on_device, self._status = on_device, status
+        self.n_params, self.n_free = n_params, n_free
 
     @cached_property
     def table(self) -> np.ndarray:  # type: ignore[override]
@@ -77,8 +78,7 @@ class DeviceSolution(Solution):
     ) -> "DeviceSolution":
         status[fits] = patch.status
         if len(patch):
-            size = 4 ** int(np.ceil(np.log2(len(patch)) / 2))
-            which = np.minimum(np.arange(size), len(patch) - 1)
+            which = np.minimum(np.arange(_rounded_up(len(patch))), len(patch) - 1)
             with jax.enable_x64(True):
                 table = table.at[:, jnp.asarray(fits[which])].set(patch.table[:, which])
         return cls(table, status, patch.n_params, patch.n_free)

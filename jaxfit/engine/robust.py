@@ -33,10 +33,8 @@ def minimize(batch: Batch, settings: Settings, solve: Solver) -> Solution:
         unsettled = np.flatnonzero(unsettled & (found.status < Status.NOT_FINITE))
         if not len(unsettled):
             break
-        active, rest = (
-            active[unsettled],
-            rest.replace(params=found.params, scale=scale).take(unsettled),
-        )
+        active = active[unsettled]
+        rest = rest.replace(params=found.params, scale=scale).take(unsettled)
     return solution
 
 
@@ -53,11 +51,8 @@ def estimate_scale(batch: Batch, params: np.ndarray) -> np.ndarray:
         coarse = np.flatnonzero(2 * median * count < np.nansum(sizes, 1))
         steps = np.diff(np.sort(y[coarse], axis=1), axis=1)
         spacing = steps.min(1, where=steps > 0, initial=np.inf)
-        tied = (
-            (2 * (steps > 0).sum(1) < count[coarse])
-            & (spacing < np.inf)
-            & (batch.loss != "absolute")
-        )
+        few_levels = 2 * (steps > 0).sum(1) < count[coarse]
+        tied = few_levels & (spacing < np.inf) & (batch.loss != "absolute")
         floor[coarse[tied]] = spacing[tied] / 2
     scale = TUNING[batch.loss] * np.maximum(median / ndtri(0.75), floor)
     return np.where((scale > 0) & (scale < np.inf), scale, 1.0)
@@ -70,18 +65,13 @@ def _least_absolute(batch: Batch, settings: Settings, solve: Solver) -> Solution
     noise, steps = estimate_scale(batch, solution.params), solution.steps
     last = max(settings.tol / (10 * batch.n_points**0.5), 1e-8, 1e-10 * batch.n_points)
     for share in np.geomspace(0.2, last, 1 + int(np.log(0.2 / last) / np.log(8))):
-        params = solution.reached(batch.params)
-        rest = batch.replace(params=params, scale=noise * share)
-        solution = solve(
-            rest, settings._replace(tol=max(settings.tol, 1e-5) if share == last else 0.03)
-        )
+        rest = batch.replace(params=solution.reached(batch.params), scale=noise * share)
+        tol = max(settings.tol, 1e-5) if share == last else 0.03
+        solution = solve(rest, settings._replace(tol=tol))
         steps = steps + solution.steps
     solution.steps[:], solution.scale[:] = steps, np.nan
-    solution.cost[:] = np.where(
-        np.isnan(solution.cost),
-        np.nan,
-        np.nansum(np.abs(weighted_residuals(batch, solution.params)), 1),
-    )
+    cost = np.nansum(np.abs(weighted_residuals(batch, solution.params)), 1)
+    solution.cost[:] = np.where(np.isnan(solution.cost), np.nan, cost)
     return solution
 
 
@@ -136,21 +126,16 @@ def _sparsity(residuals: np.ndarray, count: np.ndarray, dof: np.ndarray) -> np.n
     rank = np.argsort(np.argsort(np.abs(residuals), axis=1), axis=1)
     ordered = np.sort(np.where(rank < (count - dof)[:, None], np.nan, residuals), axis=1)
     half = np.minimum((ndtri(0.975) ** 2 * 1.5 / (2 * np.pi) / dof) ** (1 / 3), 0.4)
-    low, high = (
-        _at(ordered, np.clip((0.5 + side * half) * (dof + 1) - 1, 0, dof - 1)) for side in (-1, 1)
-    )
+    low = _at(ordered, np.clip((0.5 - half) * (dof + 1) - 1, 0, dof - 1))
+    high = _at(ordered, np.clip((0.5 + half) * (dof + 1) - 1, 0, dof - 1))
     return (high - low) / (2 * half)
 
 
 def _at(ordered: np.ndarray, places: np.ndarray) -> np.ndarray:
     """Each row's value at a fractional index."""
     places = np.clip(np.nan_to_num(places), 0, ordered.shape[1] - 1)
-    rows, below, above = (
-        np.arange(len(ordered)),
-        np.floor(places).astype(int),
-        np.ceil(places).astype(int),
-    )
+    rows = np.arange(len(ordered))
+    below = ordered[rows, np.floor(places).astype(int)]
+    above = ordered[rows, np.ceil(places).astype(int)]
     with np.errstate(invalid="ignore"):
-        return ordered[rows, below] + (places - below) * (
-            ordered[rows, above] - ordered[rows, below]
-        )
+        return below + places % 1 * (above - below)

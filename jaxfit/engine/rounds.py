@@ -10,6 +10,7 @@ from jaxfit.engine import devices
 from jaxfit.engine import plan as plans
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.launch import chunk_tables, launch, spec_for
+from jaxfit.engine.noise import only_noise
 from jaxfit.engine.spec import Control, Spec
 from jaxfit.solvers.lm import DAMPING
 from jaxfit.status import Status
@@ -53,23 +54,30 @@ def solve_in_tiles(
             budget -= int(found.steps.max())
             found.steps[:] += solution.steps[moving]
             solution.put(moving, found)
-        if (
-            this is later[0]
-            and len(failed)
-            and budget > 0
-            and settings.n_fits >= MANY
-            and not is_linear(batch)
-        ):
-            failed = failed[unsettled(solution)[failed]]
-            idle = failed[only_noise(batch.take(failed), solution.take(failed))]
-            _give_up(solution, idle)
-    # Sound data that are not finite here may be so only in float32, or where its steps led.
-    overflowed = (solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss)
-    hard = unsettled(solution) | (overflowed & ((solution.steps > 0) | settings.single_precision))
+        if this is later[0] and len(failed) and budget > 0 and is_hurried(batch, settings):
+            idle = _give_up_on_noise(batch, solution, failed[unsettled(solution)[failed]])
+    if settings.single_precision:  # any fault may be float32's own
+        hard = (solution.status != Status.CONVERGED) & (solution.status != Status.TOO_FEW_POINTS)
+    else:  # where the data are sound, the float32 steps may have led astray
+        overflowed = (solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss)
+        hard = unsettled(solution) | (overflowed & (solution.steps > 0))
     if budget <= 0:
         hard &= solution.status != Status.MAX_STEPS
     hard[idle] = False
     return solution, np.flatnonzero(hard)
+
+
+def is_hurried(batch: Batch, settings: Settings) -> bool:
+    """Whether the call is so large that fits of noise get only a little effort."""
+    return settings.n_fits >= MANY and not batch.is_linear()
+
+
+def _give_up_on_noise(batch: Batch, solution: Solution, fits: np.ndarray) -> np.ndarray:
+    """Mark those of `fits` whose data are only noise as undetermined, and return them."""
+    idle = fits[only_noise(batch.take(fits), solution.take(fits))]
+    solution.status[idle] = Status.UNDETERMINED
+    solution.stderr[:, idle], solution.pairs[:, idle] = np.inf, np.nan
+    return idle
 
 
 def run_tiles(
@@ -82,37 +90,35 @@ def run_tiles(
     """One round on the settings' first device."""
     curve, device = batch.curve, settings.devices[0]
     last = _final_precision(batch, settings)
-    if devices.is_cpu(device):
-        plan = plans.cpu_plan(batch.n_points, len(batch.free), curve.pointwise)
-        if rough and last == "float64" and not is_linear(batch) and _survives_float32(batch):
-            return launch(
-                batch, spec_for(batch, plan, ("float32", last)), control, settings, device, out
-            )
+    if not devices.is_cpu(device):
+        return launch(batch, _gpu_spec(batch, settings, control), control, settings, device, out)
+    precisions: tuple[str, ...] = (last,)
+    if rough and last == "float64" and not batch.is_linear() and _survives_float32(batch):
+        precisions = "float32", last
+    else:
         control = control._replace(steps=control.steps + control.rough_steps)
-        return launch(batch, spec_for(batch, plan, (last,)), control, settings, device, out)
-    return launch(batch, _gpu_spec(batch, settings, control), control, settings, device, out)
+    plan = plans.cpu_plan(batch.n_points, len(batch.free), curve.pointwise)
+    return launch(batch, spec_for(batch, plan, precisions), control, settings, device, out)
 
 
 def _gpu_spec(batch: Batch, settings: Settings, control: Control) -> Spec:
     plan = plans.gpu_plan(batch.n_points, len(batch.free), len(batch), settings.devices[0])
-    steps = min(1 if is_linear(batch) else control.steps, control.steps, control.budget)
+    steps = min(1 if batch.is_linear() else control.steps, control.steps, control.budget)
     return spec_for(batch, plan, (_final_precision(batch, settings),), steps + 1)
 
 
 def first_round_on_device(batch: Batch, settings: Settings) -> jax.Array:
     """The table of one round on an accelerator, left there."""
     control = _control(batch, settings, Round(0, 7, 0, 0.5), settings.max_steps)
-    chunks = chunk_tables(
-        batch, _gpu_spec(batch, settings, control), control, settings, settings.devices[0]
-    )
+    spec = _gpu_spec(batch, settings, control)
+    chunks = chunk_tables(batch, spec, control, settings, settings.devices[0])
     with jax.enable_x64(True):
-        return jnp.concatenate([table.block_until_ready() for _, table in chunks], 1)[
-            :, : len(batch)
-        ]
+        tables = [table.block_until_ready() for _, table in chunks]
+        return jnp.concatenate(tables, 1)[:, : len(batch)]
 
 
 def _control(batch: Batch, settings: Settings, this: Round, budget: int) -> Control:
-    exact = is_linear(batch)
+    exact = batch.is_linear()
     tol = min(settings.tol, 1e-7) if exact and not settings.single_precision else settings.tol
     return Control(
         count=0,
@@ -138,7 +144,7 @@ def solve_carefully(batch: Batch, settings: Settings, out: Solution | None = Non
 
 def careful_call(batch: Batch, settings: Settings) -> tuple[Spec, Control]:
     steps = settings.max_steps
-    control = _control(batch, settings, Round(0, steps, 0, 0 if is_linear(batch) else 0.05), steps)
+    control = _control(batch, settings, Round(0, steps, 0, 0 if batch.is_linear() else 0.05), steps)
     return _careful_spec(batch, settings), control
 
 
@@ -162,13 +168,6 @@ def explore(batch: Batch, settings: Settings, steps: int) -> Solution:
     return launch(batch, spec, control, settings, devices.host_device())
 
 
-def is_linear(batch: Batch) -> bool:
-    if batch.loss != "squared":
-        return False
-    moving = batch.free[: batch.moving]
-    return len(batch.curve.linear(len(batch.params), moving)) == len(moving)
-
-
 def unsettled(solution: Solution) -> np.ndarray:
     return (solution.status > Status.CONVERGED) & (solution.status < Status.NOT_FINITE)
 
@@ -183,34 +182,3 @@ def _survives_float32(batch: Batch) -> bool:
         if np.any((np.maximum(-low, high) > 1e3 * (high - low)) & (high > low)):
             return False
     return True
-
-
-def explains_nothing(solution: Solution) -> np.ndarray:
-    """Fits of enough varying points that do no better than chance would beside a constant."""
-    with np.errstate(all="ignore"):
-        chance = (4 * solution.n_free + 12) * solution.rss / solution.dof
-        return (
-            (solution.n_points >= 16) & (solution.tss > 0) & (solution.tss - solution.rss < chance)
-        )
-
-
-def only_noise(batch: Batch, solution: Solution) -> np.ndarray:
-    """Fits that explain nothing, of data in which no point tells of the next."""
-    n = solution.n_points
-    y = batch.used_y()
-    if len(batch.x) == 1:
-        order = np.argsort(batch.x[0], axis=-1, kind="stable")
-        y = y[:, order] if order.ndim == 1 else np.take_along_axis(y, order, 1)
-    with np.errstate(all="ignore"):
-        flat = explains_nothing(solution)
-        y = np.nan_to_num(y - np.nansum(y, 1, keepdims=True) / n[:, None])
-        for lag in 1, 2:  # a fast oscillation shows at one of the two
-            flat &= np.abs(
-                np.einsum("fn,fn->f", y[:, lag:], y[:, :-lag])
-            ) < solution.tss * np.minimum(3 / np.sqrt(n), 0.45)
-    return flat
-
-
-def _give_up(solution: Solution, fits: np.ndarray) -> None:
-    solution.status[fits] = Status.UNDETERMINED
-    solution.stderr[:, fits], solution.pairs[:, fits] = np.inf, np.nan

@@ -1,5 +1,6 @@
 """What a kernel is compiled for, and what it is told at each call."""
 
+import math
 from typing import Any, NamedTuple
 
 from jaxfit.engine.plan import Plan
@@ -20,17 +21,21 @@ class Spec(NamedTuple):
     precisions: tuple[str, ...]  # of the stages; the last is judged
     evaluations: int | None = None  # fixed for a GPU
 
+    @property
+    def n_moving(self) -> int:
+        return len(self.free) if self.moving is None else self.moving
+
 
 class Control(NamedTuple):
     """What may change between calls of a kernel. It travels as one vector, ahead of the numbers."""
 
     count: Any  # of fits in the chunk
     n_points: Any
-    rough_steps: Any  # in the stage before the last
-    steps: Any  # in the last stage
-    budget: Any  # in both together
-    patience: Any  # a tile moves on once no more than this many of its fits are unfinished
-    tol: Any
-    damping: Any
-    known_variance: Any
+    rough_steps: Any = 0  # in the stage before the last
+    steps: Any = 0  # in the last stage
+    budget: Any = 0  # in both together
+    patience: Any = 0  # a tile moves on once no more than this many of its fits are unfinished
+    tol: Any = 0.0
+    damping: Any = 0.0
+    known_variance: Any = math.inf
     one: Any = 1.0

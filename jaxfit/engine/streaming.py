@@ -1,26 +1,39 @@
-"""Fits of more points than a kernel holds. Each step streams over pieces of the curve.
+"""Fits of more points than a kernel holds. Each step streams over stretches of the curve.
 
-The pieces go through the engine as a batch that takes no step; only their sums are kept, so the
-Jacobian is never held.
+Only the sums of each stretch are kept, so the Jacobian is never held.
 """
 
-import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxfit.engine import outer, rounds
+from jaxfit.engine import devices, outer
 from jaxfit.engine.batch import Batch, Settings, Solution
-from jaxfit.engine.plan import MAX_LANE_PARAMS, MAX_WIDTH
+from jaxfit.engine.kernel import sum_stretch
+from jaxfit.engine.launch import call, spec_for
+from jaxfit.engine.plan import MAX_LANE_PARAMS, MAX_WIDTH, stretch_plan
 from jaxfit.engine.spec import Control
-from jaxfit.engine.workers import each_block, split
+from jaxfit.engine.workers import each_block
 from jaxfit.solvers import lm
+from jaxfit.solvers.linalg import packed_places
 from jaxfit.status import Status
 
-_PIECE = 256
 _SAMPLE = 4096
 _WORST_INFLATION = 1e9  # of a variance by correlation; beyond it, normal equations give way to QR
+
+
+class _Survey(NamedTuple):
+    """Of the points in use in a stretch."""
+
+    n_points: Any
+    mean: Any
+    tss: Any
+    squares: Any  # of the weighted y
+    bad_sigma: Any
+    plain: Any  # whether it has neither gaps nor infinities
 
 
 def is_long(batch: Batch) -> bool:
@@ -28,108 +41,74 @@ def is_long(batch: Batch) -> bool:
 
 
 def sampled(batch: Batch) -> Batch:
-    """A long batch on a few thousand of its points, one drawn from each stretch."""
+    """A long batch on a few thousand of its points, drawn evenly."""
     stride = batch.n_points // _SAMPLE
     picks = np.arange(_SAMPLE) * stride + np.random.default_rng(0).integers(stride, size=_SAMPLE)
     groups = np.split(picks, np.flatnonzero(np.diff(picks >> 22)) + 1)
     parts = [batch.on_points(slice(int(g[0]), int(g[-1]) + 1)).on_points(g - g[0]) for g in groups]
     remaining = [iter(part.point_arrays()) for part in parts]
-    sample = parts[0].map_points(
-        lambda _: np.concatenate([next(each) for each in remaining], axis=-1)
-    )
-    marks = sum(np.where(np.isnan(x), np.nan, 0) for x in sample.x if x.ndim == 1)
-    return sample.replace(
-        gaps=np.zeros(_SAMPLE) + marks + (0 if sample.gaps is None else sample.gaps)
-    )
+    sample = parts[0].map_points(lambda _: np.concatenate([next(each) for each in remaining], -1))
+    gaps = np.zeros(_SAMPLE) if sample.gaps is None else sample.gaps
+    for x in sample.x:
+        gaps = np.where(np.isnan(x), np.nan, gaps) if x.ndim == 1 else gaps
+    return sample.replace(gaps=gaps)
 
 
 def solve(batch: Batch, settings: Settings, out: Solution | None = None) -> Solution:
     solution = Solution.empty(batch) if out is None else out
     for index in range(len(batch)):
-        _solve_one(
-            batch.take(slice(index, index + 1)), settings, solution.take(slice(index, index + 1))
-        )
+        one = slice(index, index + 1)
+        _solve_one(batch.take(one), settings, solution.take(one))
     return solution
 
 
 def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
     free, size = list(batch.free), len(batch.free)
-    # Whole pieces are views of the data. Only the last, short one has to be padded.
-    whole = batch.n_points // _PIECE
-    blocks = [slice(b.start * _PIECE, b.stop * _PIECE) for b in split(whole, _PIECE, settings)]
-    blocks += [slice(whole * _PIECE, batch.n_points)] * (batch.n_points % _PIECE > 0)
+    length = stretch_plan(devices.is_cpu(settings.devices[0]), False).width
+    stretches = [slice(first, first + length) for first in range(0, batch.n_points, length)]
 
-    def over_pieces(work: Callable[[Batch, Settings], Any]) -> list[Any]:
-        many = settings._replace(n_fits=2, single_precision=False, max_steps=0)
-        return each_block(
-            lambda block, settings: work(_pieces(batch.on_points(block)), settings), blocks, many
-        )
+    def over_stretches(work: Callable[[slice, Settings], Any]) -> np.ndarray:
+        return np.array(each_block(work, stretches, settings))
 
-    counts, means, squares = np.concatenate(over_pieces(_moments)).T
-    count = counts.sum()
-    mean = counts @ means / max(count, 1)
-    tss = squares.sum() + counts @ (means - mean) ** 2
-    faults: set[float] = set()
+    surveys = _Survey(*over_stretches(lambda points, _: _survey(batch.on_points(points))).T)
+    count = surveys.n_points.sum()
+    mean = surveys.n_points @ surveys.mean / max(count, 1)
+    tss = surveys.tss.sum() + surveys.n_points @ (surveys.mean - mean) ** 2
     by_qr = size > MAX_LANE_PARAMS
 
     def linearize(point: np.ndarray) -> lm.Local:
         nonlocal by_qr
-        params = np.array(batch.params)
-        params[free, 0] = point
+        moved = batch.replace(params=np.array(batch.params))
+        moved.params[free, 0] = point
 
-        def work(pieces: Batch, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-            pieces.params = np.broadcast_to(params, (len(params), len(pieces)))
-            if by_qr:
-                found = rounds.solve_carefully(pieces, settings)
-            else:
-                found = rounds.run_tiles(
-                    pieces, settings, Control(0, _PIECE, 0, 0, 0, 0, 0, 0, 1), rough=False
-                )
-            used = found.n_points > 0
-            faults.update(np.unique(found.status[used]))
-            sums, rows = found.table[:4].sum(1, where=used), found.triangle
-            if by_qr:
-                return sums, outer.merge_triangles(
-                    rows[..., used].transpose(2, 0, 1).reshape(-1, size + 1), 0
-                )
-            return sums, rows[:-1].sum(2, where=used)
+        def work(points: slice, settings: Settings) -> np.ndarray:
+            plain = surveys.plain[points.start // length]
+            return _sums(moved.on_points(points), plain, settings.devices[0], by_qr)
 
-        sums, matrices = zip(*over_pieces(work), strict=True)
-        total = np.sum(sums, axis=0)
-        rows = np.concatenate(matrices) if by_qr else _cholesky(np.sum(matrices, axis=0))
+        table = over_stretches(work)
+        with np.errstate(all="ignore"):
+            total = table.sum(0)
+        rows = table[:, 4:].reshape(-1, size + 1) if by_qr else _cholesky(total[4:])
         if rows is None:
             by_qr = True
             return linearize(point)
-        return lm.Local(total[0], outer.merge_triangles(rows, total[0]), total[1:])
+        return lm.Local(total[0], outer.merge_triangles(rows, total[0]), total[1:4])
 
-    start = batch.clipped(batch.params)[free, 0]
-    bounds = None if batch.bounds is None else tuple(batch.bounds[:, free, 0])
-    weight = (
-        1.0
-        if batch.sigma is None
-        else np.nanmedian(np.abs(np.asarray(batch.sigma[..., :1024], float)))
-    )
-    norm = np.sqrt(tss + count * mean**2) / (weight if 0 < weight < np.inf else 1.0)
     goal = lm.Goal(
-        bounds,
-        max(settings.tol / 2, 1e-6),
-        count - size,
-        batch.known_variance,
-        norm,
-        batch.curve.resolution,
+        bounds=None if batch.bounds is None else tuple(batch.bounds[:, free, 0]),
+        tol=max(settings.tol / 2, 1e-6),
+        dof=count - size,
+        known_variance=batch.known_variance,
+        size=np.sqrt(surveys.squares.sum()),
+        resolution=batch.curve.resolution,
     )
-    state, verdict = outer.minimize(
-        linearize, start, goal, 0.0 if rounds.is_linear(batch) else 1e-6, settings.max_steps
-    )
+    start, damping = batch.clipped(batch.params)[free, 0], 0.0 if batch.is_linear() else 1e-6
+    state, verdict = outer.minimize(linearize, start, goal, damping, settings.max_steps)
 
-    status = Status.BAD_SIGMA if Status.BAD_SIGMA in faults else verdict.status
+    status = Status.BAD_SIGMA if surveys.bad_sigma.any() else verdict.status
     out.table[:] = np.nan
-    out.tss[:], out.n_points[:], out.dof[:], out.steps[:] = (
-        tss,
-        count,
-        verdict.dof,
-        max(state.steps, 0),
-    )
+    out.tss[:], out.n_points[:], out.dof[:] = tss, count, verdict.dof
+    out.steps[:] = max(state.steps, 0)
     out.status[:] = Status.TOO_FEW_POINTS if count < size else status
     if out.status[0] < Status.NOT_FINITE:
         out.table[:5, 0] = state.local.cost, *state.local.sums, verdict.variance
@@ -139,44 +118,54 @@ def _solve_one(batch: Batch, settings: Settings, out: Solution) -> None:
         out.pairs[:, 0] = verdict.correlation[np.tril_indices(size, -1)]
 
 
-def _pieces(part: Batch) -> Batch:
-    """A stretch of one curve as a batch of short ones."""
-    count = -(-part.n_points // _PIECE)
-
-    def cut(array: Any) -> np.ndarray:
-        flat = np.asarray(array).reshape(-1)
-        if len(flat) % _PIECE:
-            flat = np.concatenate([flat, np.full(count * _PIECE - len(flat), np.nan)])
-        return flat.reshape(count, _PIECE)
-
-    pieces = part.map_points(cut)
-    return pieces.replace(
-        curve=dataclasses.replace(part.curve, own=(True,) * len(part.arrays)),
-        y=pieces.y if pieces.gaps is None else pieces.y + pieces.gaps,
-        gaps=None,
-        bounds=None,
-        scale=None if part.scale is None else np.broadcast_to(part.scale, count),
-        moving=0,
-    )
+def _used_y(part: Batch) -> np.ndarray:
+    """A stretch's y: NaN where a point is left out, and infinite where its x is."""
+    y = part.used_y()[0]
+    for x in part.x:
+        y += np.where(np.isfinite(x), 0, np.abs(x)).ravel()
+    return y
 
 
-def _moments(pieces: Batch, settings: Settings) -> list[tuple[int, Any, Any]]:
-    """The count, mean and sum of squares of y, in stretches that stay in the cache."""
-    moments = []
-    for first in range(0, len(pieces), 128):
-        part = pieces.take(slice(first, first + 128))
-        y = np.asarray(part.y, float).ravel()
-        if not all(np.isfinite(each).all() for each in (y, *part.x)):
-            y = part.used_y()
-            y = y[np.isfinite(y)]
+def _survey(part: Batch) -> _Survey:
+    y, used = np.asarray(part.y, float)[0], slice(None)
+    with np.errstate(all="ignore"):
+        plain = part.gaps is None and all(np.isfinite(each).all() for each in (y, *part.x))
+        if not plain:
+            y = _used_y(part)
+            y = y[used := np.isfinite(y)]
         mean = y.mean() if len(y) else 0.0
-        y = y - mean
-        moments.append((len(y), mean, np.einsum("i,i->", y, y)))
-    return moments
+        tss = np.einsum("i,i", spread := y - mean, spread)
+        if part.sigma is None:
+            return _Survey(len(y), mean, tss, tss + len(y) * mean**2, False, plain)
+        sigma = np.asarray(part.sigma, float).ravel()[used]
+        bad_sigma = not ((sigma > 0) & (sigma < np.inf)).all()
+        return _Survey(len(y), mean, tss, np.square(y / sigma).sum(), bad_sigma, plain)
 
 
-def _cholesky(gram: np.ndarray) -> np.ndarray | None:
-    """[R z] from J'[J r], or None where that would lose too many digits."""
+def _sums(part: Batch, plain: bool, device: Any, by_qr: bool) -> np.ndarray:
+    """The row that `sum_stretch` gives for a stretch."""
+    plan = stretch_plan(devices.is_cpu(device), by_qr)
+    spec = spec_for(part, plan, ("float64",))
+
+    def padded(array: Any) -> np.ndarray:
+        flat = np.asarray(array, complex if array.dtype.kind == "c" else float).ravel()
+        spare = plan.width - len(flat)
+        return np.concatenate([flat, np.full(spare, np.nan)]) if spare else flat
+
+    with np.errstate(all="ignore"):
+        weight = None if part.sigma is None else 1 / np.asarray(part.sigma, float)
+        y = np.asarray(part.y) if plain else _used_y(part)
+    points = jax.tree.map(padded, (y, weight, [np.asarray(array) for array in part.arrays]))
+    header = np.array([*Control(1, part.n_points), *part.numbers], float)
+    values = np.append(part.params, [] if part.scale is None else part.scale)
+    function = functools.partial(sum_stretch, spec)
+    device = devices.host_device() if plan.cpu else device
+    return np.asarray(call(("stretch", spec), function, device, True, header, values, *points))[0]
+
+
+def _cholesky(packed: np.ndarray) -> np.ndarray | None:
+    """[R z] from the upper half of A'A, or None where that would lose too many digits."""
+    gram = packed[packed_places(packed)][:-1]
     if not np.isfinite(gram).all():
         return gram
     norms = np.sqrt(np.diagonal(gram))

@@ -44,12 +44,12 @@ def split(count: int, n_points: int, settings: Settings | None = None) -> list[s
     """Equal blocks of fits: enough for every thread, and none so large that memory would grow."""
     if count * n_points < 2 * _MIN_VALUES:
         return [slice(0, count)] if count else []
-    roomy = 1 if settings is None or devices.is_cpu(settings.devices[0]) else 8
-    threads = thread_count() if roomy == 1 else len(settings.devices)  # type: ignore[union-attr]
+    threads, roomy = thread_count(), 1
+    if settings is not None and not devices.is_cpu(settings.devices[0]):
+        threads, roomy = len(settings.devices), 8
     largest = max(1, roomy * min(_BLOCK_FITS, _BLOCK_VALUES // n_points))
-    blocks = min(
-        threads * -(-count // (largest * threads)), max(count * n_points // _MIN_VALUES, 1)
-    )
+    turns = -(-count // (largest * threads))
+    blocks = min(threads * turns, count * n_points // _MIN_VALUES)
     size = min(-(-count // blocks), largest)
     size = -(-size // 128) * 128 if size > 128 else size
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]
@@ -71,10 +71,8 @@ def each_block(
         return [work(block, settings) for block in blocks]
     # Two threads for each accelerator: one transfers while the other computes.
     on_cpu = devices.is_cpu(settings.devices[0])
-    count = min(
-        len(blocks),
-        max(thread_count(), len(settings.devices)) if on_cpu else 2 * len(settings.devices),
-    )
+    wanted = max(thread_count(), len(settings.devices)) if on_cpu else 2 * len(settings.devices)
+    count = min(len(blocks), wanted)
     cancelled = settings.cancelled or threading.Event()
     waiting, results = collections.deque(enumerate(blocks)), {}
 

@@ -33,15 +33,10 @@ def descend(
     size = len(start)
     norms = jnp.sqrt((upper[:, :size] ** 2).sum(0))
     # A little ridge keeps a nearly flat direction from being stretched out of all measure.
-    ridged = jnp.linalg.qr(
-        jnp.concatenate([upper, 1e-3 * jnp.eye(size, size + 1) * norms[:, None]]), mode="r"
-    )[:size]
-    gain = (ridged[:, -1] ** 2).sum()
-    stretch = (
-        back_substitute(ridged, jnp.eye(size))
-        * (jnp.diagonal(upper) != 0)[:, None]
-        * jnp.sqrt(gain)
-    )
+    ridge = 1e-3 * jnp.eye(size, size + 1) * norms[:, None]
+    ridged = jnp.linalg.qr(jnp.concatenate([upper, ridge]), mode="r")[:size]
+    gain, moves = (ridged[:, -1] ** 2).sum(), jnp.diagonal(upper) != 0
+    stretch = back_substitute(ridged, jnp.eye(size)) * moves[:, None] * jnp.sqrt(gain)
     first = cost_and_gradient(start)[0]
 
     def place(z: Array) -> Array:
@@ -70,14 +65,12 @@ def descend(
         )
         z, steps = result.x, result.nit
     else:
-        z, steps = _run_optax(
-            OPTIMIZERS[method] if isinstance(method, str) else method, loss, origin, max_steps
-        )
+        optimizer = OPTIMIZERS[method] if isinstance(method, str) else method
+        z, steps = _run_optax(optimizer, loss, origin, max_steps)
     # BFGS can return the far end of a failed line search, along which a shorter step descends.
     tries = jnp.stack([z, z / 8, z / 64, origin])
-    return jnp.clip(
-        place(tries[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(tries), nan=1e30))]), *bounds
-    ), steps
+    best = tries[jnp.argmin(jnp.nan_to_num(jax.vmap(loss)(tries), nan=1e30))]
+    return jnp.clip(place(best), *bounds), steps
 
 
 def _run_optax(
@@ -90,21 +83,14 @@ def _run_optax(
         updates, state = optimizer.update(slope, state, z, value=value, grad=slope, value_fn=loss)
         z = optax.apply_updates(z, updates)
         value, slope = jax.value_and_grad(loss)(z)
-        return (
-            z,
-            state,
-            value,
-            slope,
-            jnp.where(value < lowest, z, best),
-            jnp.minimum(value, lowest),
-            steps + 1,
-        )
+        best, lowest = jnp.where(value < lowest, z, best), jnp.minimum(value, lowest)
+        return z, state, value, slope, best, lowest, steps + 1
 
     def unfinished(carry: Any) -> Array:
-        return (carry[-1] < max_steps) & (jnp.abs(carry[3]).max() > _SLACK)
+        _, _, _, slope, _, _, steps = carry
+        return (steps < max_steps) & (jnp.abs(slope).max() > _SLACK)
 
     value, slope = jax.value_and_grad(loss)(origin)
-    carry = lax.while_loop(
-        unfinished, step, (origin, optimizer.init(origin), value, slope, origin, value, 0)
-    )
-    return carry[4], carry[-1]
+    first = origin, optimizer.init(origin), value, slope, origin, value, 0
+    *_, best, _, steps = lax.while_loop(unfinished, step, first)
+    return best, steps

@@ -138,7 +138,7 @@ def forward_substitute(upper: Array, right: Array) -> Array:
     return _loop(size, step, jnp.zeros_like(right))
 
 
-def _places(packed: Array) -> np.ndarray:
+def packed_places(packed: Any) -> np.ndarray:
     """Where each entry of a symmetric matrix lies in its `packed` upper half."""
     size = math.isqrt(2 * len(packed))
     places = np.zeros((size, size), np.int32)
@@ -176,24 +176,17 @@ class Factoring(NamedTuple):
         """That of the matrix for `size` columns, without its lanes."""
         return (size, size) if self.stable else (size * (size + 1) // 2,)
 
-    def unpacked(self, matrix: Array) -> Array:
-        return matrix if self.stable else matrix[_places(matrix)]
-
     def squares(self, matrix: Array) -> Array:
         """The squared norm of each column of A."""
-        return (
-            total(matrix * matrix)
-            if self.stable
-            else _entries(matrix, np.diagonal(_places(matrix)))
-        )
+        if self.stable:
+            return total(matrix * matrix)
+        return _entries(matrix, np.diagonal(packed_places(matrix)))
 
     def gradient(self, matrix: Array) -> Array:
         """J'r, the way downhill."""
-        return (
-            total(matrix[:, :-1] * matrix[:, -1:])
-            if self.stable
-            else _entries(matrix, _places(matrix)[:-1, -1])
-        )
+        if self.stable:
+            return total(matrix[:, :-1] * matrix[:, -1:])
+        return _entries(matrix, packed_places(matrix)[:-1, -1])
 
     def factor(self, matrix: Array, ridge: Array | None = None, free: Array | None = None) -> Array:
         """[R z] for J'J + diag(`ridge`), without the columns that are not `free`."""

@@ -43,9 +43,7 @@ class Residuals(NamedTuple):
     objective: Objective
     scale: Array | None
     log: Callable[[Array], Array]
-    reports: (
-        bool  # whether `Local.sums` is wanted: chi-square, and the squared and absolute residuals
-    )
+    reports: bool  # whether to fill `Local.sums`: chi-square, RSS and the absolute residuals
 
     def block(self, index: Any) -> Block:
         points = self.points
@@ -77,14 +75,13 @@ class Residuals(NamedTuple):
         others = [] if terms.cost is None else [terms.cost]
         if self.reports:
             plain = y - value
-            others += (
-                [] if terms.cost is None else [(plain if weight is None else plain * weight) ** 2]
-            )
-            others += [] if weight is None else [plain**2]
-            others += [jnp.abs(plain)]
-        return [*jacobian, jnp.where(used, terms.residual, zero)], [
-            jnp.where(used, o, zero) for o in others
-        ]
+            if terms.cost is not None:
+                others.append((plain if weight is None else plain * weight) ** 2)
+            if weight is not None:
+                others.append(plain**2)
+            others.append(jnp.abs(plain))
+        residual, *others = (jnp.where(used, term, zero) for term in (terms.residual, *others))
+        return [*jacobian, residual], others
 
     def local(self, matrix: Array, square: Array, sums: Array) -> Local:
         """`square` is r'r, which is the cost, chi-square and RSS unless `sums` holds its own."""
@@ -168,10 +165,8 @@ def triangle_by_blocks(residuals: Residuals, params: Array) -> Local:
         upper, sums = of_block(0)
     else:
         size = len(params) + 1
-        empty = (
-            jnp.zeros((size, size), params.dtype),
-            jnp.zeros(_count_others(residuals), params.dtype),
-        )
+        shapes = (size, size), _count_others(residuals)
+        empty = tuple(jnp.zeros(shape, params.dtype) for shape in shapes)
         upper, sums = lax.fori_loop(np.int32(0), points.blocks, add, empty)
     return residuals.local(upper, total(upper[:, -1] ** 2), sums)
 
@@ -183,10 +178,8 @@ def bend(residuals: Residuals, params: Array, step: Array) -> Array:
     def add(number: Array, pull: Array) -> Array:
         block = residuals.block(number)
         value, *columns = here(block)
-        (*jacobian, change, _), _ = residuals.rows(
-            block, value, [*columns, there(block)[0] - value]
-        )
-        table = stacked([*jacobian, change])
+        rows, _ = residuals.rows(block, value, [*columns, there(block)[0] - value])
+        table = stacked(rows[:-1])  # J, and the change in the model
         away = table[-1] - total(table[j] * step[j] for j in range(len(step)))
         return pull + row_sums(table[:-1] * away)
 

@@ -44,9 +44,8 @@ def best_match(
         offset = offset - own[i] * basis[i]
 
     *along, across = jnp.einsum("bnk,fn->bkf", jnp.stack([*basis, offset]) * weight[:, None], y)
-    best = jnp.argmin(
-        total([(offset**2).sum(0)[:, None] - 2 * across, *(-(a**2) for a in along)]), axis=0
-    )
+    costs = total([(offset**2).sum(0)[:, None] - 2 * across, *(-(a**2) for a in along)])
+    best = jnp.argmin(costs, axis=0)
     params = examples[:, best]
     if not linear:
         return params

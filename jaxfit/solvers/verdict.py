@@ -35,16 +35,15 @@ def judge(
 
     size = len(params) if moving is None else moving
     covariance, loose, rank = unit_covariance(upper[:size, :size], squares[:size], factoring)
-    if goal.bounds is not None:
+    if free is not None and goal.bounds is not None:
         pull = _pull_from_bounds(params, upper, projected, goal.bounds, size)
-        gain += total(jnp.where(free[:size] | (pull == 0), 0, pull**2 * diagonal(covariance)))  # type: ignore[index]
+        gain += total(jnp.where(free[:size] | (pull == 0), 0, pull**2 * diagonal(covariance)))
     stationary = gain <= allowed
     dof = goal.dof + (size - rank)
     estimate = jnp.where(dof > 0, cost / dof, np.inf)
     variance = jnp.where(jnp.isfinite(goal.known_variance), goal.known_variance, estimate)
-    spread = jnp.sqrt(diagonal(covariance))
+    spread, correlation = standardized(covariance, loose)
     stderr = jnp.where(loose, np.inf, spread * jnp.sqrt(variance))
-    inverse = jnp.where(loose, np.nan, 1 / spread)
 
     determined = every(~loose)
     if not factoring.stable:
@@ -60,9 +59,14 @@ def judge(
         [Status.NOT_FINITE, Status.CONVERGED, Status.UNDETERMINED, Status.STALLED],
         Status.MAX_STEPS,
     )
-    return Verdict(
-        status, stderr, covariance * inverse * inverse[:, None], dof, variance, projected
-    )
+    return Verdict(status, stderr, correlation, dof, variance, projected)
+
+
+def standardized(covariance: Array, loose: Array) -> tuple[Array, Array]:
+    """Standard deviations and correlations: infinite and NaN for the `loose` parameters."""
+    spread = jnp.sqrt(diagonal(covariance))
+    inverse = jnp.where(loose, np.nan, 1 / spread)
+    return jnp.where(loose, np.inf, spread), covariance * inverse * inverse[:, None]
 
 
 def _pull_from_bounds(

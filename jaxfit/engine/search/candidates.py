@@ -107,9 +107,7 @@ class Candidates:
             self._lengths(axis, part),
             self._signs(0.3, part) / self._lengths(axis, part),
             self._between(self.y_low, self.y_high, part),
-            (size ** self._signs(0.3, part))
-            * self._decades(0.03, 30, part)
-            * self._signs(0.2, part),
+            size ** self._signs(0.3, part) * self._decades(0.03, 30, part) * self._signs(0.2, part),
             self._decades(1e-4, 1e4, part) * self._signs(0.3, part),
             self._decades(1e-15, 1e15, part) * self._signs(0.2, part),
         ]
@@ -160,9 +158,8 @@ class _Axis:
         """Places near the points: any, or those where y stands out from its median."""
         weights = self.departure**2 if at_features else self.used
         places = np.take_along_axis(self.x, _weighted_choice(weights, random.random(count)), 1)
-        return places + np.minimum(
-            self.typical_spacing, np.abs(places) + self.spacing
-        ) * random.uniform(-0.5, 0.5, count)
+        jitter = np.minimum(self.typical_spacing, np.abs(places) + self.spacing)
+        return places + jitter * random.uniform(-0.5, 0.5, count)
 
     def frequencies(self, random: np.random.Generator, count: int) -> np.ndarray:
         """Angular frequencies, drawn in proportion to the power of y at each."""
@@ -170,25 +167,19 @@ class _Axis:
         if self._spectrum is None:
             cells = np.nan_to_num((self.x - self.low) / self.span * (size - 1) + 0.5) * self.used
             even = np.zeros((len(self.x), size))
-            centred = self.departure - self.used * self.departure.sum(
-                1, keepdims=True
-            ) / self.used.sum(1, keepdims=True)
-            np.add.at(
-                even, (np.arange(len(even))[:, None], cells.astype(int)), np.nan_to_num(centred)
-            )
+            mean = self.departure.sum(1, keepdims=True) / self.used.sum(1, keepdims=True)
+            centred = np.nan_to_num(self.departure - self.used * mean)
+            np.add.at(even, (np.arange(len(even))[:, None], cells.astype(int)), centred)
             self._spectrum = np.abs(np.fft.rfft(even, 4 * size)) ** 2
         step = 2 * np.pi * (size - 1) / (4 * size * self.span)
         below = np.arange(self._spectrum.shape[1]) * step < np.pi / self.typical_spacing
-        return (
-            _weighted_choice(self._spectrum * below, random.random(count))
-            + random.uniform(-0.5, 0.5, count)
-        ) * step
+        bins = _weighted_choice(self._spectrum * below, random.random(count))
+        return (bins + random.uniform(-0.5, 0.5, count)) * step
 
 
 def _median(values: np.ndarray, used: np.ndarray, default: np.ndarray | float) -> np.ndarray:
-    ordered = np.sort(
-        np.pad(np.where(used, values, np.inf), ((0, 0), (0, 1)), constant_values=np.inf), axis=1
-    )
+    padded = np.pad(np.where(used, values, np.inf), ((0, 0), (0, 1)), constant_values=np.inf)
+    ordered = np.sort(padded, axis=1)
     middle = np.take_along_axis(ordered, used.sum(1, keepdims=True) // 2, 1)
     return np.where(np.isfinite(middle), middle, default)
 

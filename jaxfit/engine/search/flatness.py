@@ -19,11 +19,8 @@ def mark_flat(batch: Batch, settings: Settings, solution: Solution) -> None:
     """Make the shape parameters of such fits undetermined."""
     linear = batch.linear(batch.missing)
     shaping = [batch.free.index(index) for index in batch.missing if index not in linear]
-    weak = (
-        (solution.status < Status.NOT_FINITE)
-        & (solution.dof >= 8)
-        & (2 * solution.rss > solution.tss)
-    )
+    weak = (solution.status < Status.NOT_FINITE) & (solution.dof >= 8)
+    weak &= 2 * solution.rss > solution.tss
     doubtful = np.flatnonzero(weak & np.isfinite(solution.stderr[shaping]).any(0))
     if not linear or not len(doubtful):
         return

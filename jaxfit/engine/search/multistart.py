@@ -49,19 +49,14 @@ def search(
     for first in range(0, len(batch), size):
         fits = slice(first, first + size)
         group = batch.take(fits)
-        finalists = _evolve(thinned(group, _MAX_POINTS), settings, effort, known).params[
-            :, :, : effort.finalists
-        ]
-        solution.put(fits, _best_of(group, settings, finalists))
+        leaders = _evolve(_thinned(group, _MAX_POINTS), settings, effort, known)
+        solution.put(fits, _best_of(group, settings, leaders.params[:, :, : effort.finalists]))
     return solution
 
 
 def best_start(batch: Batch, settings: Settings, known: np.ndarray) -> np.ndarray:
     """For each fit the best of the `known` solutions, with its linear parameters solved for."""
-    params, missing = (
-        np.repeat(batch.params[:, :, None], known.shape[1], axis=2),
-        list(batch.missing),
-    )
+    params, missing = _copies(batch, known.shape[1]), list(batch.missing)
     params[missing] = known[missing, None]
     scored = _tried(batch, settings, params, batch.linear(batch.missing), 1)
     return np.take_along_axis(scored.params, scored.cost.argmin(1)[None, :, None], 2)[:, :, 0]
@@ -70,10 +65,15 @@ def best_start(batch: Batch, settings: Settings, known: np.ndarray) -> np.ndarra
 def arbitrary_costs(batch: Batch, settings: Settings, count: int) -> np.ndarray:
     """`(fits, count)`: the cost of random shapes, each with its linear parameters solved for."""
     linear, source = batch.linear(batch.missing), Candidates(batch)
-    params = np.repeat(batch.params[:, :, None], count, axis=2)
+    params = _copies(batch, count)
     for index in batch.missing:
         params[index] = 0 if index in linear else source.draw(index, count)
     return _tried(batch, settings, params, linear, 1).cost
+
+
+def _copies(batch: Batch, count: int) -> np.ndarray:
+    """`(P, fits, count)`: the batch's parameters, for `count` trials each."""
+    return np.repeat(batch.params[:, :, None], count, axis=2)
 
 
 def _evolve(batch: Batch, settings: Settings, effort: Effort, known: np.ndarray | None) -> Leaders:
@@ -84,7 +84,7 @@ def _evolve(batch: Batch, settings: Settings, effort: Effort, known: np.ndarray 
     active, calm = np.arange(len(batch)), np.zeros(len(batch), int)
 
     for generation in range(effort.generations if unknown else 1):
-        params = np.repeat(batch.params[:, :, None], count, axis=2)
+        params = _copies(batch, count)
         for index in unknown:
             params[index] = source.draw(index, count)
         if generation:
@@ -112,10 +112,8 @@ def _varied(
     """Leaders with a few neighbouring parameters drawn anew, which moves one peak of several."""
     count = fresh.shape[2]
     parents = leaders[:, :, np.minimum(random.geometric(0.3, count), leaders.shape[2]) - 1]
-    first, length = (
-        random.integers(len(unknown), size=count),
-        random.choice([1, 2, 2, 3, len(unknown)], count),
-    )
+    first = random.integers(len(unknown), size=count)
+    length = random.choice([1, 2, 2, 3, len(unknown)], count)
     for place, index in enumerate(unknown):
         redrawn = ((place - first) % len(unknown) < length) | ~np.isfinite(parents[index])
         fresh[index] = np.where(redrawn, fresh[index], parents[index])
@@ -135,9 +133,8 @@ def _tried(
     bounds[:, pinned] = trials.params[pinned]
     found = rounds.explore(trials.replace(bounds=bounds), settings, steps if moving else 0)
     cost = np.where(np.isfinite(found.cost), found.cost, np.inf)
-    return Leaders(
-        np.where(cost < np.inf, found.params, trials.params).reshape(shape), cost.reshape(shape[1:])
-    )
+    reached = np.where(cost < np.inf, found.params, trials.params)
+    return Leaders(reached.reshape(shape), cost.reshape(shape[1:]))
 
 
 def _most_promising(scored: Leaders, count: int) -> np.ndarray:
@@ -158,38 +155,31 @@ def _merged(
     params = np.repeat(leaders.params[:, :, :1], found.cost.shape[1], axis=2)
     cost = np.full(params.shape[1:], np.inf)
     params[:, active], cost[active] = found
-    params, cost = (
-        np.concatenate([leaders.params, params], 2),
-        np.concatenate([leaders.cost, cost], 1),
-    )
+    params = np.concatenate([leaders.params, params], 2)
+    cost = np.concatenate([leaders.cost, cost], 1)
     for _ in range(2):
         handicap = 1 + 1e-3 / n_points * ((params < 0).sum(0) + 100 * source.aliased(params))
         order = np.argsort(cost * handicap, axis=1, kind="stable")
-        params, cost = (
-            np.take_along_axis(params, order[None], 2),
-            np.take_along_axis(cost, order, 1),
-        )
+        params = np.take_along_axis(params, order[None], 2)
+        cost = np.take_along_axis(cost, order, 1)
         cost[:, 1:][cost[:, 1:] <= cost[:, :-1] * (1 + 1e-3 / n_points)] = np.inf
     return Leaders(params[:, :, :count], cost[:, :count])
 
 
 def _best_of(batch: Batch, settings: Settings, finalists: np.ndarray) -> Solution:
-    everyone = np.arange(len(batch))
     solution = local.solve(batch.replace(params=finalists[:, :, 0]), settings)
     for rank in range(1, finalists.shape[2]):
-        solution.keep_better(
-            everyone, local.solve(batch.replace(params=finalists[:, :, rank]), settings)
-        )
+        other = local.solve(batch.replace(params=finalists[:, :, rank]), settings)
+        solution.keep_better(np.arange(len(batch)), other)
     return solution
 
 
-def thinned(batch: Batch, count: int) -> Batch:
+def _thinned(batch: Batch, count: int) -> Batch:
     """A pointwise batch on about `count` of its points: evenly spread, and the most outstanding."""
     if batch.n_points <= count or not batch.curve.pointwise:
         return batch
-    y = np.nan_to_num(
-        batch.used_y() - np.nanmedian(batch.used_y(), axis=1, keepdims=True), posinf=0, neginf=0
-    )
+    y = batch.used_y()
+    y = np.nan_to_num(y - np.nanmedian(y, axis=1, keepdims=True), posinf=0, neginf=0)
     outstanding = np.argpartition(np.abs(y).max(0), -count // 8)[-count // 8 :]
     # A random spread, because an even one would alias a fast oscillation.
     spread = np.random.default_rng(0).choice(batch.n_points, count - count // 8, replace=False)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.engine import local, rounds
+from jaxfit.engine import local
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.launch import call
+from jaxfit.engine.noise import only_noise
 from jaxfit.engine.search.multistart import EXHAUSTIVE, QUICK, THOROUGH, Effort, best_start, search
 from jaxfit.solvers.matching import best_match
 from jaxfit.status import Status
@@ -40,54 +41,39 @@ def learn(samples: Sequence[Batch], settings: Settings) -> Guide | None:
             known = np.nan_to_num(first.params)
         solution = search(batch, settings, QUICK, known)
         _retry(batch, settings, solution, _worst_first(solution), THOROUGH, 2, known)
-        found.append(solution.table)
-    every = Solution(np.concatenate(found, axis=1), solution.n_params, solution.n_free)
-    good = every.take(
-        np.flatnonzero((every.status == Status.CONVERGED) & (every.dof > 0) & (every.tss > 0))
-    )
-    good = (
-        good
-        if len(good)
-        else every.take(np.flatnonzero(np.isfinite(every.cost) & (every.dof > 0) & (every.tss > 0)))
-    )
+        found.append(solution)
+    every = Solution.joined(found)
+    usable = np.isfinite(every.cost) & (every.dof > 0) & (every.tss > 0)
+    converged = usable & (every.status == Status.CONVERGED)
+    good = every.take(np.flatnonzero(converged if converged.any() else usable))
     if not len(good):
         return None
     shaping = [index for index in batch.missing if index not in batch.linear(batch.missing)]
+    examples = good.params[:, _spread_out(good.params[shaping])]
     variance, unexplained = np.median(good.cost / good.dof), np.median(good.rss / good.tss)
-    return Guide(
-        good.params[:, _spread_out(good.params[shaping])], float(variance), float(unexplained)
-    )
+    return Guide(examples, float(variance), float(unexplained))
 
 
 def fit_without_start(
     batch: Batch, settings: Settings, guide: Guide | None, out: Solution | None = None
 ) -> Solution:
+    """The larger the call, the more its fits lean on the guide, and the less each is searched."""
+    count = settings.n_fits
     if guide is None:
-        effort = (
-            EXHAUSTIVE if settings.n_fits <= 8 else THOROUGH if settings.n_fits <= _FEW else QUICK
-        )
-        solution = search(batch, settings, effort)
-    elif settings.n_fits <= _SOME:
-        solution = search(batch, settings, QUICK, guide.examples)
-        _retry(
-            batch,
-            settings,
-            solution,
-            _worst_first(solution),
-            THOROUGH,
-            16,
-            guide.examples,
-        )
-    else:
-        solution = local.solve(
-            batch.replace(params=_matched(batch, settings, guide.examples)), settings, out
-        )
-        for effort, group in (QUICK, 16), (THOROUGH, 2):
-            suspects = _worst_first(solution, guide)
-            if not len(suspects):
-                break
-            suspects = suspects[~rounds.only_noise(batch.take(suspects), solution.take(suspects))]
-            _retry(batch, settings, solution, suspects, effort, group, guide.examples)
+        effort = EXHAUSTIVE if count <= 8 else THOROUGH if count <= _FEW else QUICK
+        return search(batch, settings, effort)
+    examples = guide.examples
+    if count <= _SOME:
+        solution = search(batch, settings, QUICK, examples)
+        _retry(batch, settings, solution, _worst_first(solution), THOROUGH, 16, examples)
+        return solution
+    solution = local.solve(batch.replace(params=_matched(batch, settings, examples)), settings, out)
+    for effort, group in (QUICK, 16), (THOROUGH, 2):
+        suspects = _worst_first(solution, guide)
+        if not len(suspects):
+            break
+        suspects = suspects[~only_noise(batch.take(suspects), solution.take(suspects))]
+        _retry(batch, settings, solution, suspects, effort, group, examples)
     return solution
 
 
@@ -122,9 +108,8 @@ def _retry(
         before = solution.cost[fits]
         solution.keep_better(fits, search(batch.take(fits), settings, effort, known))
         after = solution.cost[fits]
-        if not np.any(
-            np.isfinite(after) & ~(before - after <= 4 * after / np.maximum(solution.dof[fits], 1))
-        ):
+        chance = 4 * after / np.maximum(solution.dof[fits], 1)
+        if not np.any(np.isfinite(after) & ~(before - after <= chance)):
             return
         group *= 2
 
@@ -150,9 +135,8 @@ def _matched(batch: Batch, settings: Settings, examples: np.ndarray) -> np.ndarr
     examples[list(linear)] = 0
     chunk = max(1, (1 << 17) // batch.n_points)
     y = np.zeros((chunk, batch.n_points))
-    weight = (
-        np.ones(batch.n_points) if batch.sigma is None or batch.sigma.ndim == 2 else 1 / batch.sigma
-    )
+    weighted = batch.sigma is not None and batch.sigma.ndim == 1
+    weight = 1 / batch.sigma if weighted else np.ones(batch.n_points)
     weight = np.where(np.isfinite(weight + (0 if batch.gaps is None else batch.gaps)), weight, 0)
     arrays = [np.asarray(array) for array in batch.arrays]
     key = "match", batch.curve, linear, y.shape, examples.shape, tuple(a.dtype for a in arrays)

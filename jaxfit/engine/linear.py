@@ -1,0 +1,101 @@
+"""Linear fits that share x and their weights: one QR factorisation serves the whole batch.
+
+With W J = Q R for the weights W, and the model f0 + J p, each fit is p = R^-1 Q' W (y - f0).
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.engine import devices
+from jaxfit.engine.batch import Batch, Settings, Solution
+from jaxfit.engine.evaluate import predictions
+from jaxfit.status import Status
+
+_WORST_INFLATION = 1e10  # of an error by correlation; beyond it the rank is in doubt
+_CACHE_VALUES = 1 << 15
+
+
+class Design(NamedTuple):
+    """What the fits have in common, on the n points that are in use."""
+
+    used: slice | np.ndarray
+    offset: np.ndarray | None  # f0
+    weight: np.ndarray | None
+    project: np.ndarray  # W Q, (n, p)
+    expand: np.ndarray  # (Q / W)', (p, n)
+    inverse: np.ndarray  # R^-1
+
+
+def shared_design(batch: Batch, settings: Settings) -> Design | None:
+    """None unless the batch has one design matrix, finite and of full rank."""
+    if not (settings.n_fits > 1 and batch.is_linear() and batch.moving is None):
+        return None
+    held = np.delete(batch.params, batch.free, 0)
+    sigma = np.ones(batch.n_points) if batch.sigma is None else batch.sigma
+    differs = sigma.ndim > 1 or any(x.ndim > 1 for x in batch.x) or (held != held[:, :1]).any()
+    if differs or any(batch.curve.own) or not devices.is_cpu(settings.devices[0]):
+        return None
+    used = slice(None) if batch.gaps is None else np.flatnonzero(batch.gaps == batch.gaps)
+    origin = np.array(batch.params[:, :1])
+    origin[list(batch.free)] = 0
+    offset, *columns = predictions(batch, origin, batch.free)[:, 0, used]
+    with np.errstate(all="ignore"):
+        weight = 1 / np.asarray(sigma[used], float)
+        norms = np.linalg.norm(columns * weight, axis=1)
+        scaled = columns * weight / norms[:, None]
+    sound = np.isfinite(scaled).all() and np.isfinite(offset).all() and (weight > 0).all()
+    if not (sound and settings.max_steps and len(offset) > len(columns)):
+        return None
+    q, r = np.linalg.qr(scaled.T)
+    if np.abs(np.diagonal(r)).min() * _WORST_INFLATION < 1:
+        return None
+    return Design(
+        used=used,
+        offset=offset if offset.any() else None,
+        weight=None if batch.sigma is None else weight,
+        project=q * weight[:, None],
+        expand=np.ascontiguousarray(q.T / weight),
+        inverse=np.linalg.inv(r) / norms[:, None],
+    )
+
+
+def solve(design: Design, batch: Batch, out: Solution) -> np.ndarray:
+    """Fill `out`, and return the fits that need more: with gaps, faults or bounds, or perfect."""
+    size, count = design.expand.shape
+    z, mean = np.empty((len(batch), size)), np.empty(len(batch))
+    step, ones = max(1, _CACHE_VALUES // count), np.ones(count)
+    with np.errstate(all="ignore"):
+        for first in range(0, len(batch), step):
+            fits = slice(first, first + step)
+            y = np.asarray(batch.y[fits], float)[:, design.used]
+            mean[fits] = y @ ones / count
+            spread = y - mean[fits, None]
+            out.tss[fits] = np.vecdot(spread, spread)
+            y = y if design.offset is None else y - design.offset
+            residuals = np.matmul(np.matmul(y, design.project, z[fits]), design.expand, spread)
+            residuals -= y
+            out.rss[fits] = np.vecdot(residuals, residuals)
+            out.absolute[fits] = np.abs(residuals, residuals) @ ones
+            if design.weight is not None:
+                residuals *= design.weight
+                out.chi2[fits] = np.vecdot(residuals, residuals)
+
+        if design.weight is None:
+            out.chi2[:] = out.rss
+        out.cost[:], out.scale[:], out.status[:] = out.chi2, np.nan, Status.CONVERGED
+        out.n_points[:], out.dof[:], out.steps[:] = count, count - size, 1
+        known = batch.known_variance
+        out.variance[:] = known if known < np.inf else out.chi2 / (count - size)
+        out.params[:] = batch.params
+        out.params[list(batch.free)] = design.inverse @ z.T
+        errors = np.linalg.norm(design.inverse, axis=1)[:, None]
+        np.multiply(errors, np.sqrt(out.variance), out.stderr)
+        unit = design.inverse / errors
+        out.pairs[:] = (unit @ unit.T)[np.tril_indices(size, -1)][:, None]
+
+        rounding = 1e-24 * (out.tss + count * mean**2)
+        done = (np.minimum(out.rss, out.tss) > rounding) & (out.chi2 < np.inf)
+    if batch.bounds is not None:
+        done &= (batch.clipped(out.params) == out.params).all(0)
+    return np.flatnonzero(~done)
