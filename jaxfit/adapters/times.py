@@ -32,15 +32,13 @@ class TimeAxis(NamedTuple):
         if self.origin is None:
             elapsed = pd.TimedeltaIndex(pd.to_timedelta(flat))
         else:
-            dates = _dates(flat)
-            elapsed = _in_zone(dates, self.origin.tz) - self.origin
-        return (
-            np.reshape(np.asarray(elapsed / pd.Timedelta(1, "s")), times.shape)
-            / _SECONDS[self.unit]
-        )
+            elapsed = _in_zone(_dates(flat), self.origin.tz) - self.origin
+        seconds = np.asarray(elapsed / pd.Timedelta(1, "s"))
+        return seconds.reshape(times.shape) / _SECONDS[self.unit]
 
 
 def time_axis(column: pd.Series, unit: str, origin: Any) -> TimeAxis | None:
+    """The axis for a column of dates or durations, and None for any other."""
     values = column.cat.categories if column.dtype == "category" else column
     kind = pd.api.types.infer_dtype(values)
     if kind not in _DATES + _DURATIONS:
@@ -50,9 +48,9 @@ def time_axis(column: pd.Series, unit: str, origin: Any) -> TimeAxis | None:
     if kind in _DURATIONS:
         return TimeAxis(unit, None)
     dates = _dates(column)
-    return TimeAxis(
-        unit, dates.min() if origin is None else _in_zone(_dates([origin]), dates.tz)[0]
-    )
+    if origin is None:
+        return TimeAxis(unit, dates.min())
+    return TimeAxis(unit, _in_zone(_dates([origin]), dates.tz)[0])
 
 
 def _dates(values: Any) -> pd.DatetimeIndex:
@@ -71,6 +69,7 @@ def _dates(values: Any) -> pd.DatetimeIndex:
 
 
 def _in_zone(dates: pd.DatetimeIndex, zone: Any) -> pd.DatetimeIndex:
+    """Dates that have no time zone are taken to be in the table's."""
     if dates.tz is not None and zone is None:
         raise ValueError("the table's dates have no time zone; give dates that have none either")
     return dates.tz_localize(zone) if dates.tz is None else dates

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxfit.adapters.tables import Table, read_table
+from jaxfit.adapters.tables.columns import Table, read_table
 from jaxfit.cli import compile_cache, options, reading, writing
 from jaxfit.cli.terminal import Exit, printable, tell
 from jaxfit.inputs.rows import RaggedRows
