@@ -1,22 +1,37 @@
 """Many fits at once: maps and histograms of their parameters, or the curves of a few groups."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
-from jaxfit.plot.canvas import FAILED, bulk, label, legend, literal, number, wrapped_panels
+from jaxfit.plot.canvas import (
+    FAILED,
+    bin_count,
+    bulk,
+    label,
+    legend,
+    literal,
+    number,
+    wrapped_panels,
+)
 from jaxfit.plot.curves import compare
 from jaxfit.results.fit import Fit
 from jaxfit.results.report import METRICS
 
 _SHARP = 150  # a larger map has cells below a pixel, and a lone failure could vanish
 _METRICS = ("mse", "cost", *METRICS)
+# The ends of a colour bar that get an arrow, by whether values lie below and above its range.
+_ARROWS: dict[Any, Any] = {
+    (False, False): "neither",
+    (True, False): "min",
+    (False, True): "max",
+    (True, True): "both",
+}
 Names = str | Sequence[str] | None
-_EXTEND: tuple[Literal["neither", "min", "max", "both"], ...] = ("neither", "min", "max", "both")
 
 
 def maps(fit: Fit, ax: Any = None, *, names: Names = None, cmap: Any = "viridis") -> np.ndarray:
@@ -32,7 +47,8 @@ def maps(fit: Fit, ax: Any = None, *, names: Names = None, cmap: Any = "viridis"
             f"maps are for a batch of two dimensions, and this one has shape {fit.shape}; "
             "index it, or use jaxfit.plot.histograms"
         )
-    failed, ratio = ~fit.success, fit.shape[0] / fit.shape[1]
+    failed = ~fit.success
+    ratio = fit.shape[0] / fit.shape[1]
     axes = wrapped_panels(ax, len(chosen), 3.8, 0.9 + 2.4 * float(np.clip(ratio, 0.6, 1.4)))
     style = {"interpolation": "nearest", "aspect": "equal" if 1 / 3 <= ratio <= 3 else "auto"}
     for each, (name, values) in zip(axes, chosen.items(), strict=True):
@@ -40,7 +56,7 @@ def maps(fit: Fit, ax: Any = None, *, names: Names = None, cmap: Any = "viridis"
         low, high = bulk(good)
         shown = np.ma.masked_array(values, failed)
         drawn = each.imshow(shown, vmin=low, vmax=high, cmap=cmap, **style)
-        extend = _EXTEND[int((good < low).any()) + 2 * int((good > high).any())]
+        extend = _ARROWS[(good < low).any(), (good > high).any()]
         each.figure.colorbar(drawn, ax=each, extend=extend, shrink=0.85)
         if failed.any():
             marked = np.ma.masked_array(failed, ~failed)
@@ -69,7 +85,7 @@ def histograms(fit: Fit, ax: Any = None, *, names: Names = None, bins: Any = Non
     chosen = _quantities(fit, names)
     success = np.ravel(fit.success)
     axes = wrapped_panels(ax, len(chosen), 3.6, 3.0)
-    bins = int(np.clip(np.sqrt(success.size), 8, 60)) if bins is None else bins
+    bins = bin_count(success.size) if bins is None else bins
     for each, (name, values) in zip(axes, chosen.items(), strict=True):
         good, bad = values.ravel()[success], values.ravel()[~success]
         counts, edges = np.histogram(good, bins, bulk(good if good.size else bad))
@@ -119,10 +135,10 @@ def _require_batch(fit: Fit) -> None:
 
 
 def _quantities(fit: Fit, names: Names) -> dict[str, np.ndarray]:
+    """By name, each array to draw, in the batch's shape."""
     _require_batch(fit)
     if names is None:
-        known = {name: values[np.isfinite(values)] for name, values in fit.params.items()}
-        names = [name for name in fit.names if (known[name] != known[name][:1]).any()] or fit.names
+        names = [name for name in fit.names if _varies(fit.params[name])] or fit.names
     chosen = {}
     for name in [names] if isinstance(names, str) else names:
         if name in fit.names:
@@ -139,6 +155,11 @@ def _quantities(fit: Fit, names: Names) -> dict[str, np.ndarray]:
     if not chosen:
         raise ValueError("names is empty; name a parameter, or leave it out to draw them all")
     return {name: np.asarray(values, float) for name, values in chosen.items()}
+
+
+def _varies(values: np.ndarray) -> bool:
+    known = values[np.isfinite(values)]
+    return bool((known != known[:1]).any())
 
 
 def _failures(fit: Fit) -> str:

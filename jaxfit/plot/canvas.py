@@ -79,23 +79,31 @@ def panels(
             f"ax holds {len(given)} axes, and this picture has {len(cells)}; "
             "give that many, or a single one"
         )
-    first = given[0]
-    place = first.get_subplotspec()
+    return _divided(given[0], rows, columns, cells, heights)
+
+
+def _divided(
+    ax: Any, rows: int, columns: int, cells: list[int], heights: list[float] | None
+) -> np.ndarray:
+    """The place of `ax` as a grid, of which `ax` itself becomes the first cell."""
+    place = ax.get_subplotspec()
     if place is None:
-        left, bottom, right, top = first.get_position().extents
-        place = GridSpec(1, 1, first.figure, left, bottom, right, top)[0]
-    # A layout engine makes room for labels itself.
-    gaps = {} if first.figure.get_layout_engine() else {"wspace": 0.5, "hspace": 0.4}
+        left, bottom, right, top = ax.get_position().extents
+        place = GridSpec(1, 1, ax.figure, left, bottom, right, top)[0]
+    managed = ax.figure.get_layout_engine() is not None  # then it makes room for labels itself
     if heights:
-        gaps = {"hspace": 0.06 if gaps else 0.02}
-    inner = place.subgridspec(rows, columns, height_ratios=heights, **gaps)
-    first.set_subplotspec(inner[cells[0]])
-    return np.array([first, *(first.figure.add_subplot(inner[cell]) for cell in cells[1:])])
+        gaps = {"hspace": 0.02 if managed else 0.06}
+    else:
+        gaps = {} if managed else {"wspace": 0.5, "hspace": 0.4}
+    grid = place.subgridspec(rows, columns, height_ratios=heights, **gaps)
+    ax.set_subplotspec(grid[cells[0]])
+    return np.array([ax, *(ax.figure.add_subplot(grid[cell]) for cell in cells[1:])])
 
 
 def wrapped_panels(ax: Any, count: int, width: float, height: float) -> np.ndarray:
     """`count` panels in rows, each of this size in inches."""
-    columns = 2 if count == 4 else min(count, 3 if count < 10 else 4)
+    widest = 3 if count < 10 else 4
+    columns = 2 if count == 4 else min(count, widest)
     rows = math.ceil(count / columns)
     return panels(ax, rows, columns, (width * columns, height * rows), list(range(count)))
 
@@ -106,7 +114,8 @@ def natural_scale(values: np.ndarray) -> dict[str, Any]:
     positive = values[values > 0]
     if len(positive) >= 4 and values[0] >= 0 and positive[-1] >= 50 * positive[0]:
         low, middle, high = positive[0], np.median(positive), positive[-1]
-        if middle < 0.15 * high and 0.25 < np.log(middle / low) / np.log(high / low) < 0.75:
+        log_place = np.log(middle / low) / np.log(high / low)  # the median's, from 0 to 1
+        if middle < 0.15 * high and 0.25 < log_place < 0.75:
             # A zero beside them, such as a control dose, has no place on a logarithmic axis.
             return {"value": "log"} if values[0] else {"value": "symlog", "linthresh": low}
     return {"value": "linear"}
@@ -120,14 +129,22 @@ def scale_x(ax: Axes, x: np.ndarray, xscale: str | None) -> None:
         ax.set_xscale(**natural_scale(x))
 
 
+def bin_count(values: int) -> int:
+    """The bins of a histogram of this many values."""
+    return int(np.clip(np.sqrt(values), 8, 60))
+
+
 def bulk(values: np.ndarray) -> tuple[float, float]:
     """The range of the finite values, without the few that would squeeze the rest together."""
     values = values[np.isfinite(values)]
     if not values.size:
         return 0.0, 1.0
     low, high = np.percentile(values, [2, 98], method="nearest")
-    inside = values[(values >= low - (high - low)) & (values <= high + (high - low))]
-    low, high = (inside.min(), inside.max()) if high > low else (values.min(), values.max())
-    if high - low <= 1e-9 * abs(high):
-        return float(low - (0.05 * abs(low) or 0.5)), float(high + (0.05 * abs(high) or 0.5))
-    return float(low), float(high)
+    if high > low:
+        spread = high - low
+        values = values[(values >= low - spread) & (values <= high + spread)]
+    low, high = float(values.min()), float(values.max())
+    if high - low <= 1e-9 * abs(high):  # equal values still need a range to be drawn in
+        margin = 0.05 * abs(high) or 0.5
+        return low - margin, high + margin
+    return low, high

@@ -8,16 +8,8 @@ from matplotlib.axes import Axes
 
 from jaxfit.plot import marks
 from jaxfit.plot.canvas import DATA, label, legend, panel, panels, scale_x
-from jaxfit.plot.subject import (
-    Series,
-    Single,
-    describe,
-    failure,
-    line_of,
-    measure,
-    series,
-    series_of,
-)
+from jaxfit.plot.series import Series, line_of, series, series_of
+from jaxfit.plot.subject import Single, describe, failure, measure
 from jaxfit.results.fit import Fit
 
 _PANEL = "jaxfit residuals"
@@ -25,7 +17,8 @@ _PANEL = "jaxfit residuals"
 
 def data(x: Any, y: Any, ax: Any = None, *, sigma: Any = None, xscale: str | None = None) -> Axes:
     """The points alone, with error bars if `sigma` is given."""
-    points, ax = series(measure(x, y, sigma)), panel(ax)
+    points = series(measure(x, y, sigma))
+    ax = panel(ax)
     marks.prepare(ax, points, xscale)
     name = "data" if np.iscomplexobj(points.y) else None
     marks.draw_points(ax, points.x, points.y, points.sigma, name)
@@ -68,6 +61,7 @@ def curve(
 
 
 def _with_panel(ax: Any) -> tuple[Axes, Axes]:
+    """Axes for the curve, and below them axes for the residuals."""
     if isinstance(ax, Axes):  # a second fit on the same axes uses the first one's panel
         for other in ax.get_shared_x_axes().get_siblings(ax):
             if other.get_label() == f"{_PANEL} {id(ax)}":
@@ -98,12 +92,12 @@ def compare(
     if not subjects:
         raise ValueError("there is nothing to compare; give at least one fit or Guess")
     every = [series_of(each) for each in subjects]
-    names = (
-        [f"{name}{failure(each)}" for name, each in fits.items()]
-        if isinstance(fits, Mapping)
-        else [describe(each) for each in subjects]
-    )
-    ax, first = panel(ax), every[0]
+    if isinstance(fits, Mapping):
+        names = [f"{name}{failure(each)}" for name, each in fits.items()]
+    else:
+        names = [describe(each) for each in subjects]
+    first = every[0]
+    ax = panel(ax)
     scale_x(ax, np.concatenate([points.x for points in every]), xscale)
     label(ax, first.x_label, first.y_label)
     # One legend entry serves all the bands.

@@ -12,8 +12,9 @@ from jaxfit.results.curves import Measurements
 
 
 def is_image(data: Measurements) -> bool:
-    count = len(predictors(data))
-    return count == 2 if data.y.ndim != 2 else min(data.y.shape) > 1
+    if data.y.ndim == 2:
+        return min(data.y.shape) > 1
+    return len(predictors(data)) == 2
 
 
 def image(fit: Single, ax: Any = None) -> np.ndarray:
@@ -27,13 +28,14 @@ def image(fit: Single, ax: Any = None) -> np.ndarray:
             f"an image needs two predictors or a 2-D y, and y has shape {data.y.shape}; "
             "use jaxfit.plot.curve"
         )
-    residuals, series = np.reshape(fit.residuals(), data.y.shape), parts(data.y)
+    residuals = np.reshape(fit.residuals(), data.y.shape)
+    series = parts(data.y)
     axes = panels(ax, len(series), 3, (11, 3.1 * len(series)))
     (x_label, across), (y_label, up) = _places(data).items()
     for row, (suffix, part) in zip(axes.reshape(-1, 3), series.items(), strict=True):
         y, miss = part(data.y), part(residuals)
         both = np.ma.masked_invalid([y, y - miss]).compressed()
-        shared = Normalize(*((both.min(), both.max()) if both.size else (0, 1)))
+        shared = Normalize(both.min(), both.max()) if both.size else Normalize(0, 1)
         reach = np.abs(miss[np.isfinite(miss)]).max(initial=0) or 1
         contents = (
             ("data" + suffix, y, shared, "viridis"),
@@ -52,14 +54,15 @@ def image(fit: Single, ax: Any = None) -> np.ndarray:
 def _places(data: Measurements) -> dict[str, np.ndarray]:
     """The horizontal and the vertical coordinate of each point."""
     places = predictors(data)
-    if len(places) == 2 and (
-        data.y.ndim != 2 or all(np.isfinite(each).all() for each in places.values())
-    ):
+    has_gaps = not all(np.isfinite(each).all() for each in places.values())
+    if len(places) == 2 and not (data.y.ndim == 2 and has_gaps):
         return places
-    return dict(zip(("column", "row"), np.indices(data.y.shape)[::-1], strict=True))
+    indices = np.indices(data.y.shape)
+    return {"column": indices[1], "row": indices[0]}
 
 
 def _paint(ax: Axes, x: np.ndarray, y: np.ndarray, values: np.ndarray, **style: Any) -> Any:
+    """A mesh if the points lie on a grid, either way round, and otherwise dots."""
     if values.ndim == 2 and min(values.shape) > 1:
         for across, up, grid in ((x, y, values), (x.T, y.T, values.T)):
             if (across == across[:1]).all() and (up == up[:, :1]).all():

@@ -1,6 +1,5 @@
 """The error over one parameter, over two, and over each pair of a larger grid."""
 
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +19,12 @@ from jaxfit.plot.canvas import (
     panels,
     scale_x,
 )
-from jaxfit.plot.surface import Surface, choose, project, read_paths
+from jaxfit.plot.paths import Paths, draw_paths, read_paths
+from jaxfit.plot.surface import Surface, choose, project
 
 if TYPE_CHECKING:
     from jaxfit.results.landscape import Landscape
 
-_PATH_COLORS = ("#ff922b", "#702088", "#2fb344", "#e03131", "#8c564b", "#f783ac")
 _STAR: dict[str, Any] = {
     "marker": "*", "markersize": 13, "color": "gold", "markeredgecolor": "0.1",
     "markeredgewidth": 0.7, "linestyle": "", "zorder": 5,
@@ -104,25 +103,21 @@ def contour(
         quantity, level: as in `profile`.
     """
     surface = project(landscape, choose(landscape, names, 2), quantity)
-    routes = read_paths(paths, landscape)
+    paths = read_paths(paths, list(landscape.axes))
     ax = panel(ax)
-    filled = _draw_contour(ax, surface, landscape, level, routes)
+    filled = _draw_contour(ax, surface, landscape, level, paths)
     if colorbar:
         ticks = filled.levels[:-1:2]
-        ax.figure.colorbar(filled, ax=ax, label=surface.label).set_ticks(
-            ticks, labels=_tick_labels(ticks)
-        )
+        bar = ax.figure.colorbar(filled, ax=ax, label=surface.label)
+        bar.set_ticks(ticks, labels=_tick_labels(ticks))
     legend(ax, loc=_free_corner(ax))
     return ax
 
 
 def _draw_contour(
-    ax: Axes,
-    surface: Surface,
-    landscape: "Landscape",
-    level: float | None,
-    routes: dict[str, dict[str, np.ndarray]],
+    ax: Axes, surface: Surface, landscape: "Landscape", level: float | None, paths: Paths
 ) -> Any:
+    """Returns the filled contours, for a colour bar."""
     (x_name, x), (y_name, y) = surface.axes.items()
     ax.set_xscale(**natural_scale(x))
     ax.set_yscale(**natural_scale(y))
@@ -137,21 +132,14 @@ def _draw_contour(
     best, _, text = surface.lowest()
     ax.plot(*best, label=entry(text), **_STAR)
     if level is not None:
-        limit, text = landscape.threshold(level, 2), f"{100 * level:g}% confidence region"
+        limit = landscape.threshold(level, 2)
+        text = f"{100 * level:g}% confidence region"
         if np.nanmin(surface.chi2) < limit < np.nanmax(surface.chi2):
             ax.contour(x, y, surface.chi2.T, [limit], colors="0.1", linewidths=1.2, zorder=4)
             ax.plot([], [], color="0.1", linewidth=1.2, label=text)
         elif limit >= np.nanmax(surface.chi2):
             ax.plot([], [], " ", label=f"{text}: the whole grid")
-    # Paths often coincide, so each is thinner than the one that it may lie on.
-    widths = np.linspace(min(0.4 + len(routes), 4.5), 1.3, len(routes))
-    for (name, route), width, color in zip(routes.items(), widths, itertools.cycle(_PATH_COLORS)):
-        if missing := [each for each in surface.axes if each not in route]:
-            raise ValueError(f"the path {name!r} has no values of {missing[0]}; add them")
-        across, up = route[x_name], route[y_name]
-        style = "o-" if len(up) <= 40 else "-"
-        ax.plot(across, up, style, color=color, ms=width + 2.5, lw=width, label=entry(name))
-        ax.plot(across[:1], up[:1], "o", color="white", markeredgecolor="0.1", zorder=4)
+    draw_paths(ax, paths, x_name, y_name)
     ax.set(xlim=(x[0], x[-1]), ylim=(y[0], y[-1]))  # a stray step must not shrink the map
     label(ax, x_name, y_name)
     return filled
@@ -160,13 +148,18 @@ def _draw_contour(
 def _levels(height: np.ndarray) -> np.ndarray:
     """Heights that part the map into bands, narrow near the minimum, whatever their range."""
     levels = np.unique(np.nanquantile(height, np.linspace(0, 1, _BANDS + 1) ** 2))
-    return levels if len(levels) > 1 else levels + np.array([0, abs(levels[0]) or 1])
+    if len(levels) == 1:  # a flat map is a single band
+        return levels + np.array([0, abs(levels[0]) or 1])
+    return levels
 
 
 def _tick_labels(ticks: np.ndarray) -> list[str]:
     """With the fewest digits that tell the ticks apart."""
-    digits = next((n for n in range(3, 17) if len({number(t, n) for t in ticks}) == len(ticks)), 17)
-    return [number(tick, digits) for tick in ticks]
+    for digits in range(3, 18):
+        labels = [number(tick, digits) for tick in ticks]
+        if len(set(labels)) == len(labels):
+            break
+    return labels
 
 
 def _free_corner(ax: Axes) -> str:
@@ -196,7 +189,8 @@ def pairs(
     The axes are returned row by row. Each map has its own shades, darkest at the minimum.
     """
     names = choose(landscape, names, None)
-    routes, count = read_paths(paths, landscape), len(names)
+    paths = read_paths(paths, list(landscape.axes))
+    count = len(names)
     cells = [(row, column) for row in range(count) for column in range(row + 1)]
     size = (2.5 * count + 0.5, 2.2 * count + 0.3)
     axes = panels(ax, count, count, size, [row * count + column for row, column in cells])
@@ -207,7 +201,7 @@ def pairs(
             each.set_title(literal(surface.lowest()[2]), fontsize="small")
         else:
             surface = project(landscape, [names[column], names[row]], quantity)
-            _draw_contour(each, surface, landscape, level, routes)
+            _draw_contour(each, surface, landscape, level, paths)
     # One legend serves all the maps, in the empty corner. The titles say where the minimum is.
     handles, texts = axes[1].get_legend_handles_labels()
     texts[[handle.get_marker() for handle in handles].index("*")] = "lowest point"

@@ -6,21 +6,19 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxfit.plot.canvas import DATA, entry, label, scale_x
-from jaxfit.plot.subject import Line, Series, parts, spaced
+from jaxfit.plot.series import Line, Series, spaced
+from jaxfit.plot.subject import parts
 from jaxfit.results.fit import Fit
 
 CROWD = 5_000  # more points than this are drawn as a bitmap
-_MOST_POINTS, _MOST_BARS, _RUNS = 50_000, 500, 1_000
+_MOST_POINTS = 50_000
+_MOST_BARS = 500
+_RUNS = 1_000  # stretches of a thinned series, each of which keeps its extremes
 
 
 def prepare(ax: Axes, points: Series, xscale: str | None) -> None:
     scale_x(ax, points.x, xscale)
     label(ax, points.x_label, points.y_label)
-
-
-def part_colors(values: np.ndarray, color: Any) -> list[Any]:
-    """A colour for each of `parts(values)`."""
-    return ["C0", "C1"] if np.iscomplexobj(values) else [color]
 
 
 def draw_points(
@@ -34,7 +32,12 @@ def draw_points(
     """Points in order of x, with error bars while they are few enough to tell apart."""
     count = len(x)
     size = float(np.interp(np.log10(max(count, 1)), [1.5, 2.5, 4], [4.5, 3, 1]))
-    colors = part_colors(y, DATA) if color is None else [color] * 2
+    if color is not None:
+        colors = [color, color]
+    elif np.iscomplexobj(y):
+        colors = ["C0", "C1"]
+    else:
+        colors = [DATA]
     for (suffix, part), shade, marker in zip(parts(y).items(), colors, "os", strict=False):
         values = part(y)
         shown = _thinned(values)
@@ -55,7 +58,9 @@ def _thinned(values: np.ndarray) -> np.ndarray:
     if len(sample) == len(values):
         return sample
     runs = np.array_split(np.arange(len(values)), _RUNS)
-    return np.union1d(sample, [r[pick(values[r])] for r in runs for pick in (np.argmin, np.argmax)])
+    lowest = [run[values[run].argmin()] for run in runs]
+    highest = [run[values[run].argmax()] for run in runs]
+    return np.union1d(sample, lowest + highest)
 
 
 def draw_line(ax: Axes, line: Line, name: str, color: Any = None) -> list[Any]:
@@ -80,6 +85,7 @@ def draw_band(
     colors: list[Any],
     labelled: bool = True,
 ) -> None:
+    """The band around `line`, with each of its parts in the colour that `draw_line` gave."""
     sigma = None
     if kind == "prediction" and points.sigma is not None and len(points.x):
         # A new point is taken to be as noisy as its measured neighbours.

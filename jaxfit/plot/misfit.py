@@ -8,8 +8,9 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgba
 
 from jaxfit.plot import marks
-from jaxfit.plot.canvas import label, legend, number, panel, scale_x
-from jaxfit.plot.subject import Series, Single, describe, line_of, parts, series_of, spaced
+from jaxfit.plot.canvas import bin_count, label, legend, number, panel, scale_x
+from jaxfit.plot.series import Series, line_of, series_of, spaced
+from jaxfit.plot.subject import Single, describe, parts
 
 _MOST = 2_000  # lines or squares; more of them merge into one patch
 _MISS = "C3"
@@ -59,7 +60,7 @@ class _Squares(PolyCollection):
 
 
 def _scene(fit: Single, ax: Any, xscale: str | None) -> tuple[Axes, Series, np.ndarray, str]:
-    """Draws data and model. Gives x, y and model for each mark, and a note if some are left out."""
+    """Draws data and model. Gives `(3, marks)` of x, y and model, and a note if it is a sample."""
     points = series_of(fit)
     ax = panel(ax)
     marks.prepare(ax, points, xscale)
@@ -100,9 +101,11 @@ def residual_histogram(fit: Single, ax: Any = None, *, bins: Any = None) -> Axes
             "or choose other parameters"
         )
     ax = panel(ax)
-    bins = int(np.clip(np.sqrt(values.size), 8, 60)) if bins is None else bins
+    bins = bin_count(values.size) if bins is None else bins
     counts, edges = np.histogram(values, bins)
-    rms, widths, mean = np.sqrt(np.mean(values**2)), np.diff(edges), values.mean()
+    widths = np.diff(edges)
+    mean = values.mean()
+    rms = np.sqrt(np.mean(values**2))
     text = f"mean {mean if abs(mean) > 1e-9 * rms else 0:.2g}"  # not the rounding error of a zero
     ax.stairs(counts, edges, fill=True, color="C0", alpha=0.55, label=text)
     ax.axvline(0, color="0.2", linewidth=0.8)

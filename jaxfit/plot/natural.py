@@ -23,10 +23,14 @@ def fit(fit: Single, ax: Any = None, **options: Any) -> Any:
     batch of two dimensions, and `histograms` for any other.
     """
     if not isinstance(fit, Fit) or not fit.shape:
-        return (image if is_image(require_single(fit).data()) else curve)(fit, ax, **options)
+        if is_image(require_single(fit).data()):
+            return image(fit, ax, **options)
+        return curve(fit, ax, **options)
     if fit.groups is not None and len(fit.groups) <= _MOST_GROUPS and "names" not in options:
         return groups(fit, ax, **options)
-    return (maps if len(fit.shape) == 2 else histograms)(fit, ax, **options)
+    if len(fit.shape) == 2:
+        return maps(fit, ax, **options)
+    return histograms(fit, ax, **options)
 
 
 def landscape(landscape: "Landscape", ax: Any = None, **options: Any) -> Any:
@@ -36,4 +40,6 @@ def landscape(landscape: "Landscape", ax: Any = None, **options: Any) -> Any:
     names = [names] if isinstance(names, str) else list(names)
     if len(names) <= 1:
         return profile(landscape, ax, name=names[0] if names else None, **options)
-    return (contour if len(names) == 2 else pairs)(landscape, ax, names=names, **options)
+    if len(names) == 2:
+        return contour(landscape, ax, names=names, **options)
+    return pairs(landscape, ax, names=names, **options)
