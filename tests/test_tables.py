@@ -45,6 +45,8 @@ def test_without_by_it_is_a_single_fit(wells):
     fit = jf.fit_table("a*t + b", wells.set_index("t"), x="t", y="v")
     assert fit.shape == () and fit.groups is None
     np.testing.assert_allclose(fit.popt, np.polyfit(wells.t, wells.v, 1))
+    expected = np.polyval(np.polyfit(wells.t, wells.v, 1), wells.t)
+    np.testing.assert_allclose(fit.predict(wells.set_index("t")), expected)
 
 
 @pytest.mark.parametrize("dtype", [object, "string", "category"])

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfit.adapters.tables.by_group import GroupValues
+from jaxfit.adapters.tables.columns import find_column
 from jaxfit.adapters.times import TimeAxis
 from jaxfit.results.fit import Fit
 
@@ -54,7 +55,9 @@ class TableFit(Fit):
     def _new_x(self, x: Any) -> Any:
         """`x` as the model takes it: the columns picked from a table, and times as numbers."""
         several = len(self._columns) > 1
-        if isinstance(x, pd.DataFrame | Mapping):
+        if isinstance(x, pd.DataFrame):
+            parts = [find_column(x, column, "x") for column in self._columns]
+        elif isinstance(x, Mapping):
             parts = [x[column] for column in self._columns]
         else:
             parts = list(x) if several and np.iterable(x) else [x]
