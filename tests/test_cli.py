@@ -141,6 +141,9 @@ def test_bad_files(run, text, message):
         (["--model", "gausian"], "did you mean gaussian"),
         (["--p0", "slope"], "like a=1.5"),
         (["--p0", "slop=1"], "slope, intercept"),
+        (["--derive", "slope_stderr=2*slope"], "a result has that name"),
+        (["--derive", "slope_low=2*slope", "--interval"], "a result has that name"),
+        (["--date-format", "%d/%d"], "--date-format %d/%d"),
         (["--out", "nowhere/a.csv"], "folder"),
         (["--nonsense"], "--help"),
     ],
@@ -175,6 +178,7 @@ def test_stack(run):
     written = pd.read_csv("a.csv")
     expected = slopes[written.index_0, written.index_1]
     np.testing.assert_allclose(written.at_10, 10 * expected + 1)
+    assert "--sigma" in run("fit", *words.split(), "--sigma", "", code=2)
 
 
 def test_the_input_is_never_overwritten(run):

@@ -32,6 +32,7 @@ def refuse(column: pd.Series, bad: pd.Series, fault: str) -> None:
 
 
 def _is_number(text: pd.Series, mark: str) -> pd.Series:
+    """Which cells are numbers, if `mark` is the decimal mark and the other one parts thousands."""
     whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{_OTHER_MARK[mark]}{_GAPS}][0-9]{{3}})+)"
     return text.str.fullmatch(
         f"[-+]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eEdD][-+]?[0-9]+)?"
@@ -44,11 +45,13 @@ def decimal_mark(columns: Sequence[pd.Series], separator: str | None) -> str:
     points, commas = (sum(_is_number(text, mark).sum() for text in marked) for mark in ".,")
     if points == commas:
         for text in marked:
-            # 1.234 is taken as it stands, except where semicolons hint at a decimal comma.
             doubtful = _is_number(text, ".") & _is_number(text, ",")
+            # 1.234 is taken as it stands, except where semicolons hint at a decimal comma.
+            if separator != ";":
+                doubtful &= text.str.contains(",")
             refuse(
                 text,
-                doubtful if separator == ";" else doubtful & text.str.contains(","),
+                doubtful,
                 "may have a decimal mark or a mark between thousands; "
                 "say which is the decimal mark with --decimal . or --decimal ,",
             )
@@ -69,6 +72,7 @@ def numbers(text: pd.Series, mark: str) -> pd.Series:
 
 
 def are_times(text: pd.Series) -> bool:
+    """Whether most of the first cells look like dates or durations."""
     sample = text.head(20).tolist()
     return 2 * sum(bool(re.match(f"{_DATE}|{_CLOCK}$", cell)) for cell in sample) > len(sample)
 
@@ -80,26 +84,24 @@ def times(text: pd.Series, given: str | None) -> pd.Series:
     zoned = text.str.contains(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)$")
     if zoned.any():
         refuse(text, ~zoned, "has no time zone, but other rows do; give all of them one")
-    readings = [
-        pd.to_datetime(text, format=each, errors="coerce", utc=bool(zoned.any()))
-        for each in ([given] if given else _date_formats(text.iloc[0]))
-    ]
+    formats = [given] if given else _date_formats(text.iloc[0])
+    utc = bool(zoned.any())
+    try:
+        readings = [pd.to_datetime(text, format=each, errors="coerce", utc=utc) for each in formats]
+    except re.error:
+        raise ValueError(f"--date-format {given} names a field twice; keep one") from None
     best = max(readings, key=pd.Series.count)
-    example = "--date-format %d/%m/%Y"
-    refuse(
-        text,
-        best.isna(),
-        f"is not a date like the others; correct it, or give its form, like {example}",
-    )
+    example = "like --date-format %d/%m/%Y"
+    unread = f"is not a date like the others; correct it, or give its form, {example}"
+    refuse(text, best.isna(), unread)
     for other in readings:
         if other.notna().all():
-            refuse(
-                text, other != best, f"may have its day or month first; say which, like {example}"
-            )
+            refuse(text, other != best, f"may have its day or month first; say which, {example}")
     return best
 
 
 def _date_formats(example: str) -> list[str]:
+    """The formats that `example` may have: two, if its day and month could swap."""
     if re.match(r"\d{4}[-/.]", example):
         return ["ISO8601"]
     with warnings.catch_warnings(action="ignore"):  # pandas warns when only one order is possible

@@ -33,14 +33,14 @@ def is_private(folder: Path) -> bool:
     """Whether nobody else can write in the folder, or swap it for another."""
     if not hasattr(os, "getuid"):
         return folder.is_relative_to(Path.home())
-    own, user = folder.stat(), os.getuid()
+    own = folder.stat()
+    user = os.getuid()
     if own.st_uid != user or own.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         return False
     for above in (parent.stat() for parent in folder.parents):
         # Many systems give each user a group of their own, and let that group write.
         others = stat.S_IWOTH | (stat.S_IWGRP if above.st_gid != user else 0)
-        if above.st_uid not in (0, user) or (
-            above.st_mode & others and not above.st_mode & stat.S_ISVTX
-        ):
+        can_swap = above.st_mode & others and not above.st_mode & stat.S_ISVTX
+        if above.st_uid not in (0, user) or can_swap:
             return False
     return True

@@ -22,10 +22,13 @@ def run(args: argparse.Namespace) -> Exit:
     grid = options.named(args.grid, "--grid", options.steps, "slope=0:20:400")
     keywords = options.common(args)
     source = reading.read(args)
-    arrays, groups = source.arguments, None
+    arrays = source.arguments
+    groups = None
     if isinstance(source, reading.Columns):
         table = read_table(**source.arguments)
-        model, arrays, groups = table.model(model), _arrays(table), table.groups
+        model = table.model(model)
+        arrays = _arrays(table)
+        groups = table.groups
         source.notes.extend(f"{name} is measured in {axis}." for name, axis in table.time.items())
     if args.plot and (args.by or arrays["y"].ndim > 1):
         raise ValueError("--plot draws the landscape of one data set; give just one, or use --out")
@@ -34,31 +37,20 @@ def run(args: argparse.Namespace) -> Exit:
     found = landscape(model, grid=grid, **arrays, **keywords)
 
     labels = writing.label_columns(groups, found.shape)
-    grid_axes = tuple(range(len(found.shape), found.rss.ndim))
-    lowest = {name: np.ravel(getattr(found, name).min(grid_axes)) for name in ("rss", "rmse")}
     best = pd.DataFrame({name: np.ravel(values) for name, values in found.best.items()})
-    minima = [] if found.shape else found.minima()
+    grid_axes = tuple(range(len(found.shape), found.rss.ndim))
+    lowest = pd.DataFrame(
+        {name: np.ravel(getattr(found, name).min(grid_axes)) for name in ("rss", "rmse")}
+    )
     _warn_of_edges(found)
     writing.save(args, lambda: _table(found, labels), found.plot)
     if args.json:
-        records = [
-            {"best": point, **{name: values[i] for name, values in lowest.items()}}
-            for i, point in enumerate(best.to_dict("records"))
-        ]
-        if found.shape:
-            pairs = zip(labels.to_dict("records"), records, strict=True)
-            results = {"landscapes": [{"group": label, **record} for label, record in pairs]}
-        else:
-            results = {**records[0], "minima": minima}
+        results = _document(found, labels, best, lowest)
         writing.print_json({"model": args.model, "axes": found.axes, **results}, source)
     else:
+        points = writing.shown(writing.labelled(labels, best, lowest), labels.shape[1])
         title = printable(repr(found).split("\n")[0])
-        points = writing.labelled(labels, pd.concat([best, pd.DataFrame(lowest)], axis=1))
-        sections = [title, "Lowest grid point:\n" + writing.shown(points, labels.shape[1])]
-        if len(minima) > 1:
-            listed = writing.shown(pd.DataFrame(minima[:_MAX_MINIMA]), 0)
-            sections.append(f"{len(minima):,} local minima, from the lowest:\n{listed}")
-        writing.print_report(source, *sections)
+        writing.print_report(source, title, f"Lowest grid point:\n{points}", _other_minima(found))
     if failed := np.count_nonzero(~np.isfinite(lowest["rss"])):
         tell("warning", f"{failed:,} data sets are finite at no grid point; check them, and --grid")
     return Exit.FAILED_FITS if failed else Exit.SUCCESS
@@ -77,6 +69,26 @@ def _arrays(table: Table) -> dict[str, Any]:
     return {"x": x if len(x) > 1 else x[0], "y": rows(table.y), "sigma": sigma}
 
 
+def _document(
+    found: Landscape, labels: pd.DataFrame, best: pd.DataFrame, lowest: pd.DataFrame
+) -> dict[str, Any]:
+    """The JSON of one landscape, or a list of them. The frames have a row for each."""
+    rows = zip(best.to_dict("records"), lowest.to_dict("records"), strict=True)
+    records = [{"best": point, **errors} for point, errors in rows]
+    if not found.shape:
+        return {**records[0], "minima": found.minima()}
+    groups = zip(labels.to_dict("records"), records, strict=True)
+    return {"landscapes": [{"group": label, **record} for label, record in groups]}
+
+
+def _other_minima(found: Landscape) -> str:
+    minima = [] if found.shape else found.minima()
+    if len(minima) < 2:
+        return ""
+    listed = writing.shown(pd.DataFrame(minima[:_MAX_MINIMA]), 0)
+    return f"{len(minima):,} local minima, from the lowest:\n{listed}"
+
+
 def _warn_of_edges(found: Landscape) -> None:
     for name, values in found.axes.items():
         if len(values) > 2 and np.isin(found.best[name], (values.min(), values.max())).any():
@@ -84,5 +96,6 @@ def _warn_of_edges(found: Landscape) -> None:
 
 
 def _table(found: Landscape, labels: pd.DataFrame) -> pd.DataFrame:
+    """A row for each grid point of each data set, after the data set's labels."""
     points = found.to_dataframe().iloc[:, len(found.shape) :]
     return writing.labelled(labels.loc[labels.index.repeat(len(points) // len(labels))], points)

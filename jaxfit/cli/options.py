@@ -21,15 +21,17 @@ def read_model(text: str) -> Model | str:
     if not (match := re.fullmatch(r"\s*([A-Za-z_]\w*)(?::(.*))?\s*", text)):
         Formula(text)
         return text
-    name, degree, catalog = match[1].lower(), match[2], models.catalog()
+    name, degree = match[1].lower(), match[2]
     if name == "polynomial":
         if not (degree or "").strip().isdecimal():
             raise ValueError("--model polynomial needs a whole degree, such as polynomial:3")
         return models.polynomial(int(degree))
+    catalog = models.catalog()
     if name not in catalog or degree is not None:
         close = difflib.get_close_matches(name, [*catalog, "polynomial:2"], 1)
+        hint = f"did you mean {close[0]}? " if close else ""
         raise ValueError(
-            f"there is no model called {text!r}; {f'did you mean {close[0]}? ' if close else ''}"
+            f"there is no model called {text!r}; {hint}"
             "'jaxfit models' lists them, or give a formula such as 'a*exp(-x/tau) + c'"
         )
     return catalog[name]
@@ -39,10 +41,10 @@ def common(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords that a fit and a landscape both take."""
     if args.absolute_sigma and args.sigma is None:
         raise ValueError("--absolute-sigma needs the standard deviations; add --sigma")
+    limits_example = "tau=0:10, or tau=0: for one side"
     return {
         "p0": named(args.p0, "--p0", number, "a=1.5") or None,
-        "bounds": named(args.bounds, "--bounds", _limits, "tau=0:10, or tau=0: for one side")
-        or None,
+        "bounds": named(args.bounds, "--bounds", _limits, limits_example) or None,
         "fixed": named(args.fixed, "--fixed", number, "c=0") or None,
         "tied": named(args.tied, "--tied", str, "w2=2*w1") or None,
         "absolute_sigma": args.absolute_sigma,
@@ -96,12 +98,12 @@ def steps(text: str) -> np.ndarray:
     return (np.geomspace if parts[3:] else np.linspace)(first, last, int(count))
 
 
-def _limits(text: str) -> tuple[float | None, ...]:
+def _limits(text: str) -> tuple[float | None, float | None]:
     sides = [side.strip() for side in re.split("[:,]", text)]
     if len(sides) != 2:
         raise ValueError("a lower and an upper side are needed")
-    open_sides = (("", "none", "-inf"), ("", "none", "inf", "+inf"))
-    return tuple(
-        None if side.lower() in unlimited else number(side)
-        for side, unlimited in zip(sides, open_sides, strict=True)
+    low, high = sides
+    return (
+        None if low.lower() in ("", "none", "-inf") else number(low),
+        None if high.lower() in ("", "none", "inf", "+inf") else number(high),
     )

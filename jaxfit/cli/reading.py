@@ -1,7 +1,6 @@
 """FILE and the options that describe it, as a clean table or as a stack of curves."""
 
 import argparse
-import difflib
 import io
 import re
 import sys
@@ -11,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxfit.adapters.tables.columns import did_you_mean
 from jaxfit.cli import cells, options
-from jaxfit.cli.sheets import Sheet, find_column, read_sheet
+from jaxfit.cli.headers import positions_of
+from jaxfit.cli.sheets import Sheet, read_sheet
 from jaxfit.cli.terminal import tell
 
 _NPY = b"\x93NUMPY"
@@ -47,10 +48,12 @@ def read(args: argparse.Namespace) -> Columns | Stack:
 
 
 def _columns(sheet: Sheet, args: argparse.Namespace) -> Columns:
-    names, notes = list(sheet.cells.columns), list(sheet.notes)
+    names = list(sheet.cells.columns)
+    notes = list(sheet.notes)
     if not args.x or not args.y:
         raise ValueError(f"name the columns with --x and --y; the file has {', '.join(names)}")
-    x, by = (_split(words, names) for words in (args.x, args.by))
+    x = _split(args.x, names)
+    by = _split(args.by, names)
     measured = [*x, args.y, *([args.sigma] if args.sigma else [])]
     if both := set(by) & set(measured):
         raise ValueError(f"{both.pop()} is both data and in --by; group by another column")
@@ -61,27 +64,10 @@ def _columns(sheet: Sheet, args: argparse.Namespace) -> Columns:
     frame = pd.DataFrame({name: table.iloc[:, at] for name, at in positions.items()})
     _convert(frame, measured, x, sheet, args)
     for name in by:
-        if pd.api.types.infer_dtype(frame[name]) == "string":
-            frame[name] = cells.labels(frame[name])
-            if pair := cells.lookalikes(frame[name].cat.categories):
-                tell(
-                    "warning",
-                    f"column {name} has both {pair[0]!r} and {pair[1]!r}, which are separate "
-                    "groups; if they are one, spell them alike",
-                )
-        if unlabelled := frame[name].isna().sum():
-            notes.append(f"Rows with no {name} ({unlabelled:,}) form a group of their own.")
-
+        frame[name] = _labels(frame[name], notes)
+    dropped = _incomplete(frame[measured], notes)
     # Such rows stay, as missing points, so that a group with nothing left is still reported.
-    dropped = frame[measured].isna().any(axis=1)
-    if dropped.all():
-        raise ValueError(f"no row has a value for each of {', '.join(measured)}; check the columns")
-    if dropped.any():
-        frame[args.y] = frame[args.y].mask(dropped)
-        rows = ", ".join(map(str, frame.index[dropped][:5])) + ", ..." * int(dropped.sum() > 5)
-        notes.append(
-            f"Dropped {dropped.sum():,} of {len(frame):,} rows for missing values: {rows}."
-        )
+    frame[args.y] = frame[args.y].mask(dropped)
     if args.sigma and not by:  # among groups, it is the status of the one that has it
         sigma = frame[args.sigma]
         cells.refuse(sigma, (sigma <= 0) & ~dropped, "is not a positive sigma; correct it")
@@ -91,23 +77,52 @@ def _columns(sheet: Sheet, args: argparse.Namespace) -> Columns:
     return Columns(arguments, notes, len(sheet.cells), int(dropped.sum()) + totals)
 
 
+def _labels(column: pd.Series, notes: list[str]) -> pd.Series:
+    """A column of --by, with word of whatever in it may make a group by mistake."""
+    if pd.api.types.infer_dtype(column) == "string":
+        column = cells.labels(column)
+        if pair := cells.lookalikes(column.cat.categories):
+            tell(
+                "warning",
+                f"column {column.name} has both {pair[0]!r} and {pair[1]!r}, which are separate "
+                "groups; if they are one, spell them alike",
+            )
+    if unlabelled := column.isna().sum():
+        notes.append(f"Rows with no {column.name} ({unlabelled:,}) form a group of their own.")
+    return column
+
+
+def _incomplete(frame: pd.DataFrame, notes: list[str]) -> pd.Series:
+    """Which rows lack a value."""
+    dropped = frame.isna().any(axis=1)
+    if dropped.all():
+        raise ValueError(f"no row has a value for each of {', '.join(frame)}; check the columns")
+    if count := dropped.sum():
+        rows = _first(frame.index[dropped], 5)
+        notes.append(f"Dropped {count:,} of {len(frame):,} rows for missing values: {rows}.")
+    return dropped
+
+
+def _first(items: Any, most: int) -> str:
+    listed = ", ".join(map(str, items[:most]))
+    return f"{listed}, ..." if len(items) > most else listed
+
+
 def _split(words: list[str], names: list[str]) -> list[str]:
     """`a,b` is two columns, unless one has that name."""
-    parts = [[word] if find_column(names, word) else word.split(",") for word in words]
+    parts = [[word] if positions_of(names, word) else word.split(",") for word in words]
     return list(dict.fromkeys(name.strip() for part in parts for name in part))
 
 
 def _position(names: list[str], wanted: str, notes: list[str]) -> int:
-    found = find_column(names, wanted)
+    found = positions_of(names, wanted)
     if len(found) > 1:
         numbers = " and ".join(str(at + 1) for at in found)
         raise ValueError(f"columns {numbers} are both called {wanted!r}; give the number of one")
     if not found:
-        hint = "".join(f"did you mean {n!r}? " for n in difflib.get_close_matches(wanted, names, 1))
-        shown = ", ".join(names[:100]) + ", ..." * (len(names) > 100)
-        raise ValueError(
-            " ".join([f"there is no column {wanted!r}; {hint}the file has {shown}.", *notes])
-        )
+        hint = did_you_mean(wanted, names)
+        fault = f"there is no column {wanted!r}; {hint}the file has {_first(names, 100)}."
+        raise ValueError(" ".join([fault, *notes]))
     return found[0]
 
 
@@ -126,6 +141,7 @@ def _without_totals(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 def _convert(
     frame: pd.DataFrame, measured: list[str], x: list[str], sheet: Sheet, args: argparse.Namespace
 ) -> None:
+    """Replace the text in the `measured` columns with numbers, or in `x` with times."""
     text = {
         name: cells.present(frame[name], args.missing)
         for name in measured
@@ -167,7 +183,7 @@ def _stack(y: np.ndarray, args: argparse.Namespace) -> Stack:
                 f"--x has {len(each)} values, but axis {args.axis} of the array, whose shape is "
                 f"{y.shape}, has {count}; correct --x, or name the points' axis with --axis"
             )
-    sigma = args.sigma and _values(args.sigma, "--sigma")
+    sigma = None if args.sigma is None else _values(args.sigma, "--sigma")
     if sigma is not None and sigma.size == 1:
         sigma = sigma.item()
     notes = [] if args.x else [f"With no --x, the points are at 0, 1, ... {count - 1}."]

@@ -99,9 +99,11 @@ def label_columns(groups: pd.Index | None, shape: tuple[int, ...]) -> pd.DataFra
     return pd.DataFrame(positions.T, columns=[f"index_{axis}" for axis in range(len(shape))])
 
 
-def labelled(labels: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
-    labels = labels.rename(columns=lambda name: f"group_{name}" if name in results else name)
-    return pd.concat([each.reset_index(drop=True) for each in (labels, results)], axis=1)
+def labelled(labels: pd.DataFrame, *results: pd.DataFrame) -> pd.DataFrame:
+    """The frames side by side. A label that has the name of a result gets the prefix `group_`."""
+    taken = {name for frame in results for name in frame}
+    labels = labels.rename(columns=lambda name: f"group_{name}" if name in taken else name)
+    return pd.concat([each.reset_index(drop=True) for each in (labels, *results)], axis=1)
 
 
 def shown(table: pd.DataFrame, labels: int) -> str:
