@@ -89,8 +89,8 @@ def test_a_lazy_result_keeps_the_model_as_it_was():
 def test_a_global_fit_is_right_or_refused(stack):
     part = stack[:, 0, :6]
     with pytest.raises(ValueError, match=r"\.chunk\(-1\)"):
-        jf.fit_xarray("a*x + b", part.chunk(col=3), "t", shared="a")
-    result = jf.fit_xarray("a*x + b", part.chunk(t=7), "t", shared="a")
+        jf.fit_xarray("a*x + b", part.chunk(col=3), "t", [1, 1], shared="a")
+    result = jf.fit_xarray("a*x + b", part.chunk(t=7), "t", [1, 1], shared="a")
     assert_allclose(result.a, np.polyfit(part.t, part.mean("col"), 1)[0], rtol=1e-6)
 
 

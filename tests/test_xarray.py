@@ -113,7 +113,7 @@ def test_sigma_and_where(data):
 
 
 def test_a_global_fit(data):
-    result = jf.fit_xarray(LINE, data, "t", shared="a")
+    result = jf.fit_xarray(LINE, data, "t", [1, 1], shared="a")
     assert_allclose(result.a, slopes(data).mean(), rtol=1e-6)
 
 
