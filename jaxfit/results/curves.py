@@ -10,7 +10,7 @@ from jaxfit.engine import pipeline
 from jaxfit.engine.batch import Batch, Solution
 from jaxfit.engine.evaluate import evaluate, predictions
 from jaxfit.inputs.data import read_x
-from jaxfit.inputs.problem import engine_arrays
+from jaxfit.inputs.problem import Problem, engine_arrays
 from jaxfit.inputs.rows import Layout
 from jaxfit.model.trace import Predictors, Traced
 from jaxfit.results.derived import spread
@@ -143,17 +143,47 @@ def _as_fitted(outcome: Outcome, x: Predictors) -> Traced:
     old_x = problem.longest_x()
     fitted = problem.traced(old_x)
     if fitted.host or fitted.same_as(problem.fresh_trace(old_x)):
-        return problem.trace_on(x, None)
+        return _retraced(problem, x, old_x, fitted)
     if fitted.curve.pointwise and fitted.takes_x and not fitted.captured:
         shape = (2,) * problem.data.is_complex + np.broadcast_shapes(*(a.shape for a in x.arrays))
         return fitted._replace(curve=dataclasses.replace(fitted.curve, own=x.own), shape=shape)
-    if x.own == old_x.own and all(
-        np.array_equal(a, b) for a, b in zip(x.arrays, old_x.arrays, strict=True)
-    ):
+    if x.own == old_x.own and all(map(np.array_equal, x.arrays, old_x.arrays)):
         return fitted
     raise ValueError(
         "a value that the model reads has changed since the fit; restore it, or fit again"
     )
+
+
+def _retraced(problem: Problem, x: Predictors, old_x: Predictors, fitted: Traced) -> Traced:
+    """The model on a new x. If it gave one value for each point of the old x, it must still."""
+    parts = 1 + problem.data.is_complex
+    old_count, count = _count_points(old_x), _count_points(x)
+    if count is None or old_count != math.prod(fitted.shape) // parts:
+        return problem.trace_on(x, None)
+    mismatch = ValueError(
+        f"the model does not give one value for each point of the new x, of shape "
+        f"{x.arrays[0].shape}: it reads an array that belongs to the {old_count} fitted points. "
+        "Predict at those, or pass that array as a predictor, as in x=(x, array)"
+    )
+    try:
+        traced = problem.trace_on(x, None)
+    except (TypeError, ValueError) as error:
+        if count != old_count and "broadcast" in str(error):
+            raise mismatch from error
+        raise
+    # Fewer values can be right: the model need not read every predictor.
+    size = math.prod(traced.shape) // parts
+    if size > count or (size < count and size == old_count):
+        raise mismatch
+    return traced
+
+
+def _count_points(x: Predictors) -> int | None:
+    """How many points the predictors span together; None if they do not broadcast."""
+    try:
+        return math.prod(np.broadcast_shapes(*(a.shape for a in x.arrays)))
+    except ValueError:
+        return None
 
 
 def _joined(outcome: Outcome, values: np.ndarray) -> np.ndarray:
