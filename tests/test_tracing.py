@@ -3,6 +3,7 @@
 import functools
 import math
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import diffrax
@@ -85,6 +86,40 @@ def test_an_array_that_a_32_bit_jit_has_seen_is_not_rounded():
     assert theirs(2.0).dtype == np.float32
 
 
+def test_functions_that_call_each_other_may_read_a_32_bit_array():
+    template = np.ones(64, np.float32)
+
+    def even(x, a, depth):
+        return odd(x, a, depth - 1) if depth else a * template * x
+
+    def odd(x, a, depth):
+        return even(x, a, depth - 1)
+
+    with warnings.catch_warnings(action="error", category=jf.SlowModelWarning):
+        fit = jf.fit(lambda x, a: even(x, a, 4), X, 6 * X)
+    assert fit.params["a"] == pytest.approx(6)
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_a_model_that_indexes_with_x_is_told_to_convert_it(array):
+    x, table = np.arange(64)[::-1], array(np.arange(64.0) ** 2)
+    with pytest.raises(TypeError, match=r"integer x.*x\.astype\(int\)"):
+        jf.fit(lambda x, a: table[x] * a, x, 3 * x**2)
+    assert jf.fit(lambda x, a: table[x.astype(int)] * a, x, 3 * x**2).popt == pytest.approx([3])
+    with pytest.raises(IndexError, match="out of bounds"):
+        jf.fit(lambda x, a: a * X[64], x, x)
+
+
+@pytest.mark.parametrize("new", [1.0, [1.0], [1.0, 2.0], [[1.0], [2.0]]], ids=str)
+def test_a_model_with_an_array_for_each_point_refuses_other_points(new):
+    template = np.cos(X)
+    fit = jf.fit(lambda x, a: a * template * x, X, 6 * template * X)
+    np.testing.assert_allclose(fit.predict(X + 1), 6 * template * (X + 1))
+    for method in fit.predict, fit.band:
+        with pytest.raises(ValueError, match="belongs to the 64 fitted points"):
+            method(new)
+
+
 def test_threads_and_a_bounded_cache():
     def work(gain):
         return jf.fit(lambda x, a: a * x * gain, X, X).params["a"]
@@ -163,6 +198,17 @@ def test_a_model_that_cannot_be_traced_is_fitted_on_the_host(compilations):
     compilations.clear()
     assert_matches(jf.fit(model, X, y[0]), by_scipy(decay, X, y[0], p0[0]))
     np.testing.assert_allclose(fit.predict([1.0])[:, 0], decay(1.0, *fit.popt.T))
+
+
+@pytest.mark.filterwarnings("ignore::jaxfit.SlowModelWarning")
+def test_a_host_model_may_return_float32():
+    def model(x, a, k, c):
+        return decay(x.astype(np.float32), float(a), float(k), float(c))
+
+    y, p0, _ = decays(8)
+    fit = jf.fit(model, X, y, p0)
+    for i in range(8):
+        assert_matches(fit[i], by_scipy(decay, X, y[i], p0[i]), 5e-3)
 
 
 def test_a_bug_in_a_model_keeps_its_own_error():

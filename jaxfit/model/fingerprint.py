@@ -9,7 +9,7 @@ import dis
 import functools
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _PURE_BUILTINS = frozenset(
      round, sum, tuple, zip}
 )  # fmt: skip
 _PURE_MODULES = ("jax.numpy", "jax.lax", "jax.nn", "jax.scipy", "scipy.special", "math", "cmath")
+_LIBRARIES = frozenset({"jax", "scipy", "math", "cmath"})
 _PURE_NUMPY = (np.ufunc, type(np.sum))
 _NUMPY_MAKERS = frozenset({np.array, np.asarray, np.zeros, np.ones, np.arange, np.float64})
 _UNKNOWABLE = ("IMPORT_", "STORE_GLOBAL", "STORE_ATTR", "LOAD_NAME", "LOAD_BUILD_CLASS")
@@ -31,34 +32,20 @@ class _UnknownError(Exception):
     """The function reaches something whose state cannot be summarised."""
 
 
+class _Path(NamedTuple):
+    """An outside name that some code reads, such as `np.linalg.norm`."""
+
+    is_cell: bool  # a closure variable, or else a global
+    name: str
+    attributes: tuple[str, ...] = ()
+
+
 def fingerprint(function: Callable[..., Any]) -> Hashable | None:
     """A key that changes whenever the function's result could; None if there is no such key."""
     try:
         return _summary(function, 0)
     except _UnknownError:
         return None
-
-
-def with_fresh_arrays(function: Any) -> Any:
-    """The function with new views of the NumPy arrays that it names.
-
-    JAX remembers the precision in which it first met an array object, so one that has been through
-    a 32-bit `jit` comes back rounded.
-    """
-
-    def fresh(value: Any) -> Any:
-        if isinstance(value, types.FunctionType) and value.__module__ == function.__module__:
-            return with_fresh_arrays(value) if value is not function else value
-        return value.view() if isinstance(value, np.ndarray) else value
-
-    if not isinstance(function, types.FunctionType):
-        return function
-    scope = function.__globals__
-    named = {name: fresh(scope[name]) for name in function.__code__.co_names if name in scope}
-    cells = tuple(types.CellType(fresh(c.cell_contents)) for c in function.__closure__ or ())
-    copy = types.FunctionType(function.__code__, scope | named, None, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _summary(value: Any, depth: int) -> Any:
@@ -101,34 +88,35 @@ def _function_summary(function: types.FunctionType, depth: int) -> Hashable:
     if function.__defaults__ or function.__kwdefaults__:
         parts.append(_summary((function.__defaults__, function.__kwdefaults__), depth))
     try:
-        for is_cell, name, attributes in paths:
-            if is_cell:
-                value = (function.__closure__ or ())[code.co_freevars.index(name)].cell_contents
-            else:
-                scope = function.__globals__
-                value = scope[name] if name in scope else getattr(builtins, name)
-            pure = False
-            for attribute in attributes:
-                if not isinstance(value, types.ModuleType):
-                    break
-                pure = (
-                    value.__name__.startswith(_PURE_MODULES)
-                    and value.__name__.split(".")[0] in _LIBRARIES
-                )
-                value = getattr(value, attribute)
-            parts.append(value if pure and callable(value) else _summary(value, depth))
+        parts += [_path_summary(function, path, depth) for path in paths]
     except (AttributeError, ValueError):  # a name that is not bound yet
         raise _UnknownError from None
     return tuple(parts)
 
 
-_LIBRARIES = frozenset({"jax", "scipy", "math", "cmath"})
+def _path_summary(function: types.FunctionType, path: _Path, depth: int) -> Hashable:
+    """What `function` finds at `path`. A pure library's function stands for itself."""
+    if path.is_cell:
+        place = function.__code__.co_freevars.index(path.name)
+        value = (function.__closure__ or ())[place].cell_contents
+    elif path.name in function.__globals__:
+        value = function.__globals__[path.name]
+    else:
+        value = getattr(builtins, path.name)
+    pure = False
+    for attribute in path.attributes:
+        if not isinstance(value, types.ModuleType):
+            break
+        module = value.__name__
+        pure = module.startswith(_PURE_MODULES) and module.split(".")[0] in _LIBRARIES
+        value = getattr(value, attribute)
+    return value if pure and callable(value) else _summary(value, depth)
 
 
 @functools.lru_cache(maxsize=512)
-def _paths(code: types.CodeType) -> tuple[tuple[bool, str, tuple[str, ...]], ...] | None:
-    """Each outside name that `code` reads: is it a closure cell, the name, the attributes taken."""
-    paths: list[tuple[bool, str, tuple[str, ...]]] = []
+def _paths(code: types.CodeType) -> tuple[_Path, ...] | None:
+    """All that `code` reads from outside; None if it writes there, or reads in a hidden way."""
+    paths: list[_Path] = []
     following = False
     for each in dis.get_instructions(code):
         is_cell = each.opname.endswith("_DEREF") and each.argval in code.co_freevars
@@ -138,14 +126,14 @@ def _paths(code: types.CodeType) -> tuple[tuple[bool, str, tuple[str, ...]], ...
             if each.argval.startswith("__"):
                 return None
             if following:
-                paths[-1] = (*paths[-1][:2], (*paths[-1][2], each.argval))
+                paths[-1] = paths[-1]._replace(attributes=(*paths[-1].attributes, each.argval))
         elif each.opname != "EXTENDED_ARG":
             following = is_cell or each.opname == "LOAD_GLOBAL"
             if following:
-                paths.append((is_cell, each.argval, ()))
+                paths.append(_Path(is_cell, each.argval))
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             if (found := _paths(inner)) is None:
                 return None
-            paths += [path for path in found if not path[0] or path[1] in code.co_freevars]
+            paths += [path for path in found if not path.is_cell or path.name in code.co_freevars]
     return tuple(dict.fromkeys(paths))

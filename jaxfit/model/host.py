@@ -16,13 +16,15 @@ from jaxfit.model.curves import Columns, Curve
 # The compiled solver finds its function here by ticket, so one compilation serves every function.
 _calls: "weakref.WeakValueDictionary[int, HostCall]" = weakref.WeakValueDictionary()
 _tickets = itertools.count()
+EPSILON = float(np.finfo(np.float64).eps)
 
 
 class HostCall:
     """A function `f(arrays, *params)` that the solver can call for as long as this object lives."""
 
-    def __init__(self, function: Callable[..., Any], size: int) -> None:
+    def __init__(self, function: Callable[..., Any], size: int, resolution: float) -> None:
         self.function, self.size = function, size
+        self.resolution = resolution  # the relative rounding error of its values
         self.error: BaseException | None = None
         self.ticket = next(_tickets)
         _calls[self.ticket] = self
@@ -43,8 +45,15 @@ class HostCall:
         self, arrays: Sequence[np.ndarray], params: np.ndarray, index: int, value: np.ndarray
     ) -> np.ndarray:
         """A central difference, with a step that suffers from neither rounding nor curvature."""
-        step, size = 1e-5 * (abs(params[index]) or 1.0), _largest(value)
-        shrunk = False
+        # The limits are written for float64, and widen for a model that rounds more coarsely.
+        coarse, size = self.resolution / EPSILON, _largest(value)
+        relative_step = 1e-5 * coarse ** (1 / 3)
+        least_step = 1e-14 * coarse * abs(params[index])
+        least_change = 1e-7 * coarse**0.5 * size
+        most_bend = 3e-4 * coarse**0.25  # as a share of the change
+        noise = 1e-12 * coarse * size
+
+        step, shrunk = relative_step * (abs(params[index]) or 1.0), False
         for _ in range(8):
             up, down = params.copy(), params.copy()
             up[index] += step
@@ -52,13 +61,11 @@ class HostCall:
             above, below = self.values(arrays, up), self.values(arrays, down)
             slope = (above - below) / (up[index] - down[index])
             change, bend = _largest(above - below), _largest(above + below - 2 * value)
-            if bend > 3e-4 * change and bend > 1e-12 * size and step > 1e-14 * abs(params[index]):
-                step, shrunk = (
-                    max(step * max(3e-5 * change / bend, 1e-3), 1e-14 * abs(params[index])),
-                    True,
-                )
-            elif change < 1e-7 * size and not shrunk and np.isfinite(slope).any():
-                step *= min(1e-5 * size / change, 1e4) if change else 1e4
+            if bend > max(most_bend * change, noise) and step > least_step:
+                step = max(step * max(0.1 * most_bend * change / bend, 1e-3), least_step)
+                shrunk = True
+            elif change < least_change and not shrunk and np.isfinite(slope).any():
+                step *= min(relative_step * size / change, 1e4) if change else 1e4
             else:
                 break
         # At the edge of the model's domain only one side exists.
@@ -93,10 +100,7 @@ class HostCurve(Curve):
             floats = (numbers, jnp.stack(params), *arrays)
             words = [lax.bitcast_convert_type(each, np.uint32) for each in floats]
             result = jax.ShapeDtypeStruct((1 + len(free), self.size, 2), np.uint32)
-            return list(
-                lax.bitcast_convert_type(
-                    jax.pure_callback(respond, result, *words, vmap_method="sequential"), np.float64
-                )
-            )
+            answer = jax.pure_callback(respond, result, *words, vmap_method="sequential")
+            return list(lax.bitcast_convert_type(answer, np.float64))
 
         return columns

@@ -25,6 +25,7 @@ from jax.extend import core
 from jax.scipy import signal, special, stats
 
 from jaxfit.model.program import CALLS, CUSTOM_CALLS, ELEMENTWISE
+from jaxfit.model.rebinding import rebound
 from jaxfit.model.special import bessel_j, dawsn, erfcx, voigt_profile, wofz
 
 _lock = threading.Lock()
@@ -124,6 +125,8 @@ _PACKAGES = {
     "scipy.signal": signal,
     "scipy.special": special,
 }
+# JAX's versions of these take scipy's arguments in scipy's order.
+_DISTRIBUTIONS = ("beta", "cauchy", "chi2", "expon", "gamma", "laplace", "logistic", "norm", "t")
 
 
 def _twin(name: str, *homes: Any) -> Callable[..., Any]:
@@ -220,15 +223,7 @@ def with_stand_ins(value: Any) -> Any:
         return functools.partial(with_stand_ins(value.func), *value.args, **value.keywords)
     if not isinstance(value, types.FunctionType) or library == "jax":
         return value
-
-    def call(*args: Any, **options: Any) -> Any:  # copied when called, since functions may recurse
-        scope = {name: with_stand_ins(each) for name, each in value.__globals__.items()}
-        cells = [types.CellType(with_stand_ins(c.cell_contents)) for c in value.__closure__ or ()]
-        copy = types.FunctionType(value.__code__, scope, None, value.__defaults__, tuple(cells))
-        copy.__kwdefaults__ = value.__kwdefaults__
-        return copy(*args, **options)
-
-    return call
+    return rebound(value, with_stand_ins)
 
 
 class _StandIn:
@@ -259,7 +254,3 @@ class _StandIn:
         if function is math.log and len(args) == 2:
             return jnp.log(args[0]) / jnp.log(args[1])
         return _function(None, function, (), args, options)
-
-
-# JAX's versions of these take scipy's arguments in scipy's order.
-_DISTRIBUTIONS = ("beta", "cauchy", "chi2", "expon", "gamma", "laplace", "logistic", "norm", "t")

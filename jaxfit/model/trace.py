@@ -7,7 +7,7 @@ import math
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,14 +19,14 @@ from jax.extend import core
 from jaxfit.cache import Cache
 from jaxfit.model.curves import Curve, PointwiseCurve, WholeCurve
 from jaxfit.model.derivatives import with_columns
-from jaxfit.model.fingerprint import fingerprint, with_fresh_arrays
-from jaxfit.model.host import HostCall, HostCurve
+from jaxfit.model.fingerprint import fingerprint
+from jaxfit.model.host import EPSILON, HostCall, HostCurve
 from jaxfit.model.numpy_calls import numpy_on_tracers, with_stand_ins
 from jaxfit.model.program import Program, flatten
+from jaxfit.model.rebinding import with_fresh_arrays
 from jaxfit.status import SlowModelWarning
 
 Shape = tuple[int, ...]
-_EPSILON = float(np.finfo(np.float64).eps)
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 # JAX's caches tell contexts apart, so under a new value of this one it remembers nothing.
 _occasion, _occasions = jax.make_user_context(), itertools.count()
@@ -82,7 +82,8 @@ def trace(
 
     def attempt(capture_x: bool) -> Traced | Exception:
         def build() -> Traced:
-            return _trace(function, x, shape, len(example), capture_x)
+            program = _program(function, x, shape, len(example), capture_x)
+            return _lifted(program, x, len(example), capture_x)
 
         try:
             if summary is None or (capture_x and sum(a.size for a in x.arrays) > 8192):
@@ -103,61 +104,74 @@ def trace(
     return traced if isinstance(traced, Traced) else _on_host(function, x, shape, example, traced)
 
 
-def _trace(
+def _program(
     function: Callable[..., Any], x: Predictors, shape: Shape | None, count: int, capture_x: bool
-) -> Traced:
-    given = () if capture_x else x.arrays
+) -> Program:
+    """The function's operations. Its inputs are x, unless that is captured, and the parameters."""
+    x_shapes = [] if capture_x else [a.shape for a in x.arrays]
+    types = [jax.ShapeDtypeStruct(each, np.float64) for each in x_shapes + [()] * count]
 
     def program_of(function: Callable[..., Any]) -> Program:
         def call(*inputs: Any) -> Any:  # a new function each time, so JAX cannot answer from memory
-            arrays = [np.array(a, float) for a in x.arrays] if capture_x else inputs[: len(given)]
-            return checked_output(
-                jnp.asarray(function(x.pack(arrays), *inputs[len(given) :])), x, shape
+            arrays = (
+                [np.array(a, float) for a in x.arrays] if capture_x else inputs[: len(x_shapes)]
             )
+            output = function(x.pack(arrays), *inputs[len(x_shapes) :])
+            return checked_output(jnp.asarray(output), x, shape)
 
-        inputs = [
-            jax.ShapeDtypeStruct(s, np.float64) for s in [a.shape for a in given] + [()] * count
-        ]
         with jax.enable_x64(True), numpy_on_tracers(), np.errstate(all="ignore"):
-            closed = jax.make_jaxpr(call)(*inputs)
+            closed = jax.make_jaxpr(call)(*types)
             if _has_inner_functions(closed.jaxpr):
                 with _occasion(next(_occasions)):
-                    closed = jax.make_jaxpr(call)(*inputs)
+                    closed = jax.make_jaxpr(call)(*types)
             return flatten(closed)
 
     try:
         program = program_of(function)
     except jax.errors.JAXTypeError as error:
+        function = with_stand_ins(function)
         try:
-            program = program_of(function := with_stand_ins(function))
+            program = program_of(function)
         except OutputError:
             raise
         except Exception:
             raise error from None  # the first one names the model's own line
     if any(kind.shape and kind.dtype in (np.float32, np.complex64) for kind in program.types):
-        program = program_of(with_fresh_arrays(function))
+        return program_of(with_fresh_arrays(function))
+    return program
+
+
+def _lifted(program: Program, x: Predictors, count: int, capture_x: bool) -> Traced:
+    """The curve of a program, whose captured numbers and arrays become inputs."""
     constants, shape = program.constants, program.types[program.outputs[0]].shape
-    numbers = [s for s, value in constants.items() if not value.ndim and value.dtype == np.float64]
-    arrays = [s for s, value in constants.items() if value.ndim]
-    params = program.inputs[len(given) :]
+    numbers = {s: v for s, v in constants.items() if not v.ndim and v.dtype == np.float64}
+    arrays = {s: v for s, v in constants.items() if v.ndim}
+    x_own = () if capture_x else x.own
+    predictors, params = program.inputs[: len(x_own)], program.inputs[len(x_own) :]
     program = dataclasses.replace(
         program,
-        inputs=(*numbers, *program.inputs[: len(given)], *arrays, *params),
-        constants={s: value for s, value in constants.items() if s not in {*numbers, *arrays}},
+        inputs=(*numbers, *predictors, *arrays, *params),
+        constants={s: v for s, v in constants.items() if s not in numbers and s not in arrays},
     )
     pointwise = program.is_pointwise(shape)
     if pointwise:  # its derivatives must be too; they keep the shape of the first such program
         columns = with_columns(program.keyed(False), params)
         pointwise = columns.is_pointwise(columns.types[columns.outputs[0]].shape)
-    kinds = [program.types[slot].dtype for slot in program.reached_from(params)]
-    resolution = max(float(np.finfo(kind).eps) for kind in kinds if kind.kind in "fc")
-    own = (() if capture_x else x.own) + (False,) * len(arrays)
-    kind, size = (PointwiseCurve, 0) if pointwise else (WholeCurve, math.prod(shape))
-    curve = kind(own, resolution, size, program.keyed(not pointwise))
-    if not pointwise:
+    resolution = _resolution(program.types[slot].dtype for slot in program.reached_from(params))
+    own = x_own + (False,) * len(arrays)
+    curve: WholeCurve
+    if pointwise:
+        curve = PointwiseCurve(own, resolution, 0, program.keyed(False))
+    else:
+        curve = WholeCurve(own, resolution, math.prod(shape), program.keyed(True))
         _check_derivatives(curve, len(numbers), count)
-    values = np.array([constants[slot] for slot in numbers], float)
-    return Traced(curve, values, tuple(constants[slot] for slot in arrays), not capture_x, shape)
+    values = np.array(list(numbers.values()), float)
+    return Traced(curve, values, tuple(arrays.values()), not capture_x, shape)
+
+
+def _resolution(dtypes: Iterable[np.dtype]) -> float:
+    """The relative rounding error of the coarsest of these types, or of float64."""
+    return max([EPSILON, *(float(np.finfo(each).eps) for each in dtypes if each.kind in "fc")])
 
 
 def _has_inner_functions(jaxpr: Any) -> bool:
@@ -165,11 +179,8 @@ def _has_inner_functions(jaxpr: Any) -> bool:
     for eqn in jaxpr.eqns:
         for inner in core.jaxprs_in_params(eqn.params):
             is_jax = _JAX_FOLDER in (inner.debug_info.func_src_info or "")
-            if (
-                eqn.primitive.name not in ("jit", "custom_jvp_call")
-                or not is_jax
-                or _has_inner_functions(inner)
-            ):
+            is_call = eqn.primitive.name in ("jit", "custom_jvp_call")
+            if not (is_call and is_jax) or _has_inner_functions(inner):
                 return True
     return False
 
@@ -206,9 +217,9 @@ def checked_output(output: Any, x: Predictors, shape: Shape | None, dtype: Any =
     size = math.prod(shape)
     raise OutputError(
         f"y has {size} value{'s' * (size != 1)} per fit, in shape {shape}, but x has shape "
-        f"{shapes} "
-        f"and the model's output {output.shape}. Nothing is broadcast: give x one value per point, "
-        "flatten a column of shape (n, 1) with .ravel(), or name y's axis of points with axis="
+        f"{shapes} and the model's output {output.shape}. Nothing is broadcast: give x one value "
+        "per point, flatten a column of shape (n, 1) with .ravel(), or name y's axis of points "
+        "with axis="
     )
 
 
@@ -223,7 +234,11 @@ def _on_host(
         pairs = zip(arrays, x.arrays, strict=True)
         return function(x.pack([a.reshape(like.shape) for a, like in pairs]), *params)
 
-    shape = _output_shape(call, x, shape, np.array(example, float))
+    output = _sample_output(call, x, np.array(example, float))
+    if output is None:
+        shape, resolution = shape or x.arrays[0].shape, EPSILON
+    else:
+        shape, resolution = checked_output(output, x, shape).shape, _resolution([output.dtype])
     filename, line, source = failing_line(error)
     warnings.warn_explicit(
         f"JAX cannot trace the model at `{source}` ({str(error).splitlines()[0][:120]}), so it is "
@@ -234,39 +249,49 @@ def _on_host(
         line,
         registry=_warned,
     )
-    host = HostCall(call, math.prod(shape))
-    return Traced(
-        HostCurve(x.own, _EPSILON, host.size), np.array([float(host.ticket)]), (), True, shape, host
-    )
+    host = HostCall(call, math.prod(shape), resolution)
+    curve = HostCurve(x.own, resolution, host.size)
+    return Traced(curve, np.array([float(host.ticket)]), (), True, shape, host)
 
 
-def _output_shape(
-    call: Callable[..., Any], x: Predictors, shape: Shape | None, example: np.ndarray
-) -> Shape:
-    """Call the model. A bug shows here with its traceback; an edge of its domain does not."""
+def _sample_output(call: Callable[..., Any], x: Predictors, example: np.ndarray) -> Any:
+    """Call the model; None if it overflows. A bug shows here; an edge of its domain does not."""
     errors = []
     for factor in 1, 0.1, 10, 0, -1, np.linspace(0.1, 3, len(example)):
-        try:
-            with np.errstate(all="ignore"), jax.enable_x64(True):
+        with np.errstate(all="ignore"), jax.enable_x64(True):
+            try:
                 output = call([np.array(a, float) for a in x.arrays], *(example * factor))
-        except ArithmeticError:
-            return shape or x.arrays[0].shape
-        except ValueError as error:
-            errors.append(error)
-            continue
+            except ArithmeticError:
+                return None
+            except ValueError as error:
+                errors.append(error)
+                continue
+            except (IndexError, TypeError) as error:
+                if not _runs_on_integers(call, x, example * factor):
+                    raise
+                raise TypeError(
+                    f"the model needs an integer x at `{failing_line(error)[2]}`, but x always "
+                    "reaches it as floats; convert it there, as in table[x.astype(int)]"
+                ) from error
         if output is None:
             raise TypeError("the model returned None; add a return statement")
-        return checked_output(np.asarray(output), x, shape).shape
+        return np.asarray(output)
     raise errors[0]
+
+
+def _runs_on_integers(call: Callable[..., Any], x: Predictors, params: np.ndarray) -> bool:
+    try:
+        call([np.nan_to_num(a).astype(int) for a in x.arrays], *params)
+    except Exception:  # then the type of x is not the cause, and the first error stands
+        return False
+    return True
 
 
 def failing_line(error: Exception) -> tuple[str, int, str]:
     """The file, number and text of the model's own line at which `error` arose."""
     ours = os.path.dirname(os.path.dirname(__file__))
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = tuple(
-        os.path.dirname(module.__file__ or "") + os.sep for module in (jax, np, scipy)
-    )
+    libraries = [os.path.dirname(module.__file__ or "") + os.sep for module in (jax, np, scipy)]
     theirs = [f for f in frames if not f.filename.startswith((ours + os.sep, *libraries))]
     frame = (theirs or frames)[-1]
     return frame.filename, frame.lineno or 0, frame.line or frame.name
