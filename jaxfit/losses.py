@@ -21,7 +21,7 @@ from jaxfit.engine.batch import Selection, Settings
 from jaxfit.engine.evaluate import weighted_residuals
 from jaxfit.engine.workers import each_block, split
 from jaxfit.fitting import pose
-from jaxfit.inputs.data import read_data
+from jaxfit.inputs.data import Data, read_data
 from jaxfit.inputs.traced import OneFit, joint_batch, map_fits, parameter_array
 from jaxfit.metrics import Axis, score
 from jaxfit.model import inline
@@ -61,19 +61,15 @@ def _loss(
         return _concrete(name, model, read_data(x, y, sigma, where, axis), params)
 
     def one(data: OneFit, columns: Array) -> Array:
-        values = inline.values(
-            *inline.inline_curve(model.function, data.x, data.shape, columns[0]), columns[0]
-        )
-        return score(
-            name, (data.y - jax.numpy.where(data.used, values, 0)) * data.weight, data.used, -1
-        )
+        curve, arrays = inline.inline_curve(model.function, data.x, data.shape, columns[0])
+        values = jax.numpy.where(data.used, inline.values(curve, arrays, columns[0]), 0)
+        return score(name, (data.y - values) * data.weight, data.used, -1)
 
-    return map_fits(
-        one, x, y, sigma, where, axis, parameter_array(model, params, "params")[..., None, :]
-    )
+    columns = parameter_array(model, params, "params")[..., None, :]
+    return map_fits(one, x, y, sigma, where, axis, columns)
 
 
-def _concrete(name: str, model: Model, data: Any, params: Any) -> Any:
+def _concrete(name: str, model: Model, data: Data, params: Any) -> Any:
     params = parameter_array(model, params, "params")
     shape = joint_batch(data.layout.batch, params.shape[:-1])
     count = math.prod(shape)
@@ -89,9 +85,8 @@ def _concrete(name: str, model: Model, data: Any, params: Any) -> Any:
             raise ValueError(
                 "sigma must be positive at every point that is used; correct it, or use where="
             )
-        result[block] = score(
-            name, np.where(used, weighted_residuals(batch, table[:, block]), 0), used, -1
-        )
+        residuals = np.where(used, weighted_residuals(batch, table[:, block]), 0)
+        result[block] = score(name, residuals, used, -1)
 
     each_block(work, split(count, math.prod(data.layout.points)), settings._replace(n_fits=count))
     return result.reshape(shape)[()]

@@ -65,11 +65,10 @@ def score(name: str, residuals: Any, used: Any, axes: Axis) -> Any:
         if name == "rss":
             return total
         mean = total / used.sum(axes).astype(total.dtype)
-        return (
-            xp.where(mean == 0, 0, xp.sqrt(xp.where(mean == 0, 1, mean)))[()]
-            if name == "rmse"
-            else mean
-        )
+        if name != "rmse":
+            return mean
+        root = xp.sqrt(xp.where(mean == 0, 1, mean))  # at zero its slope would be infinite
+        return xp.where(mean == 0, 0, root)[()]
 
 
 def _residuals(y: Any, y_pred: Any, axis: Axis) -> tuple[Any, Any, tuple[int, ...]]:

@@ -71,14 +71,10 @@ def landscape(
     check_layout(whole)
     names = whole.parameters.names
     axes = {names.index(name): _axis(name, values) for name, values in grid.items()}
-    size = data.n_fits * math.prod(map(len, axes.values()))
-    _check_size(
-        size * (1 + len(whole.parameters.free) - len(axes)),
-        data.layout.batch + tuple(map(len, axes.values())),
-    )
-    settings = settings._replace(
-        devices=choose_devices(device, size * math.prod(data.layout.points) // 64)
-    )
+    shape = data.layout.batch + tuple(map(len, axes.values()))
+    _check_size(shape, n_arrays=1 + len(whole.parameters.free) - len(axes))
+    work = math.prod(shape) * math.prod(data.layout.points) // 64  # a fit takes many evaluations
+    settings = settings._replace(devices=choose_devices(device, work))
 
     problem = _with_axes_held(whole, axes, settings)
     counts = count_points(problem)
@@ -98,13 +94,13 @@ def _axis(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def _check_size(n_values: int, shape: tuple[int, ...]) -> None:
-    memory = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 32e9
-    )
-    if 8 * n_values > memory / 2:
+def _check_size(shape: tuple[int, ...], n_arrays: int) -> None:
+    needed, memory = 8 * n_arrays * math.prod(shape), 32e9
+    if hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory / 2:
         raise ValueError(
-            f"a landscape of shape {shape} needs {8 * n_values / 1e9:,.1f} GB, over half of this "
+            f"a landscape of shape {shape} needs {needed / 1e9:,.1f} GB, over half of this "
             f"machine's {memory / 1e9:,.1f} GB of memory; use a coarser grid, or fewer parameters "
             "on it"
         )
@@ -114,16 +110,13 @@ def _with_axes_held(whole: Problem, axes: grids.Axes, settings: Settings) -> Pro
     """The problem at one grid point. Without p0, refits start from the overall optimum."""
     parameters = whole.parameters
     free = tuple(index for index in parameters.free if index not in axes)
-    values = [
-        float(axes[i][len(axes[i]) // 2]) if i in axes else v
-        for i, v in enumerate(parameters.values)
-    ]
-    bounds = parameters.bounds and [
-        (-np.inf, np.inf) if i in axes else b for i, b in enumerate(parameters.bounds)
-    ]
-    held = dataclasses.replace(
-        whole, parameters=dataclasses.replace(parameters, values=values, free=free, bounds=bounds)
-    )
+    values, bounds = list(parameters.values), parameters.bounds and list(parameters.bounds)
+    for index, axis in axes.items():
+        values[index] = float(axis[len(axis) // 2])
+        if bounds:
+            bounds[index] = (-np.inf, np.inf)
+    parameters = dataclasses.replace(parameters, values=values, free=free, bounds=bounds)
+    held = dataclasses.replace(whole, parameters=parameters)
     missing = [index for index in free if values[index] is None]
     if missing and whole.data.n_fits and not rounds.is_linear(held.batch(slice(0, 1))):
         optimum = solve_problem(whole, settings).params

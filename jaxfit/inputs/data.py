@@ -41,6 +41,19 @@ class Data:
     def n_fits(self) -> int:
         return math.prod(self.layout.batch)
 
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """The axis of real and imaginary parts, before those of the points, if there is one."""
+        return (2,) if self.is_complex else ()
+
+    def joined(self, values: np.ndarray) -> np.ndarray:
+        """`(fits, *parts, ...)` -> `(fits, ...)`, complex if the data are."""
+        if not self.is_complex:
+            return values
+        joined = values[:, 0].astype(complex)
+        joined.imag = values[:, 1]
+        return joined
+
     def read_y(self, fits: Selection) -> Any:
         """`(fits, points)`, with NaN wherever a mask drops a point."""
         y = self.y[fits]
@@ -108,7 +121,7 @@ def read_data(x: Any, y: Any, sigma: Any = None, where: Any = None, axis: Any = 
     layout = layout_of(y.shape, axis)
     if isinstance(y, np.ndarray) and y.size <= _COPY_LIMIT:
         y = y.copy()
-    predictors, own_x, labels = read_x(x, layout)
+    predictors, own_x, labels = _read_x(x, layout)
     data = Data(layout, predictors, own_x, rows_of(y, layout), x_labels=labels, y_label=y_label)
     data.is_complex = y.dtype.kind == "c"
     data.gaps = _gaps(predictors, layout.points)
@@ -131,35 +144,38 @@ def read_data(x: Any, y: Any, sigma: Any = None, where: Any = None, axis: Any = 
     return data
 
 
-def read_x(x: Any, layout: Layout) -> tuple[Predictors, tuple[Rows | None, ...], tuple[str, ...]]:
+def is_several(x: Any) -> bool:
+    """Whether x is a tuple of predictors, and not one of numbers."""
+    return isinstance(x, tuple) and len(x) > 0 and np.ndim(x[0]) > 0
+
+
+def _read_x(x: Any, layout: Layout) -> tuple[Predictors, tuple[Rows | None, ...], tuple[str, ...]]:
     """The predictors, the rows of those that differ by fit, and their labels."""
-    is_tuple = isinstance(x, tuple) and len(x) > 0 and np.ndim(x[0]) > 0
-    arrays, own_x, labels = [], [], []
-    for index, given in enumerate(x if is_tuple else (x,)):
-        name = f"x[{index}]" if is_tuple else "x"
-        if given is None:
-            raise TypeError("x is None; for evenly spaced points pass np.arange(n_points)")
-        array = numeric(given, name)
-        labels.append(_label(given, f"x{index + 1}" if is_tuple else "x"))
-        rows = None
-        if per_fit_x(array.shape, layout):
-            if math.prod(array.shape) > math.prod(layout.points):
-                rows = rows_of(array, layout)
-                array = np.asarray(rows[slice(0, 1)])
-            else:
-                array = layout.points_last(np.asarray(array))
-            array = array.reshape(layout.points)
-        # A long x stays as it is stored: it will be streamed.
-        long = array.ndim == 1 and array.size > (
-            MAX_WIDTH if array.dtype == float and isinstance(array, np.ndarray) else _STREAMED
-        )
-        arrays.append(array if long else np.array(array, float))
-        own_x.append(rows)
-    return (
-        Predictors(tuple(arrays), tuple(r is not None for r in own_x), is_tuple),
-        tuple(own_x),
-        tuple(labels),
-    )
+    if not is_several(x):
+        array, rows = read_predictor(x, "x", layout)
+        return Predictors((array,), (rows is not None,), False), (rows,), (_label(x, "x"),)
+    read = [read_predictor(each, f"x[{i}]", layout) for i, each in enumerate(x)]
+    arrays, own_x = zip(*read, strict=True)
+    labels = tuple(_label(each, f"x{i + 1}") for i, each in enumerate(x))
+    return Predictors(arrays, tuple(rows is not None for rows in own_x), True), own_x, labels
+
+
+def read_predictor(given: Any, name: str, layout: Layout) -> tuple[Any, Rows | None]:
+    """A predictor as the first fit sees it, and its rows if it differs by fit."""
+    if given is None:
+        raise TypeError("x is None; for evenly spaced points pass np.arange(n_points)")
+    array, rows = numeric(given, name), None
+    if per_fit_x(array.shape, layout):
+        if math.prod(array.shape) > math.prod(layout.points):
+            rows = rows_of(array, layout)
+            array = np.asarray(rows[slice(0, 1)])
+        else:
+            array = layout.points_last(np.asarray(array))
+        array = array.reshape(layout.points)
+    # A long x stays as it is stored: it will be streamed.
+    is_ready = array.dtype == float and isinstance(array, np.ndarray)
+    is_long = array.ndim == 1 and array.size > (MAX_WIDTH if is_ready else _STREAMED)
+    return array if is_long else np.array(array, float), rows
 
 
 def ragged_data(
@@ -214,10 +230,8 @@ def per_fit_x(shape: tuple[int, ...], layout: Layout) -> bool:
 
 def _shared(array: Any, name: str, layout: Layout) -> Any:
     """The flat values of an array that all fits share, or None if each fit has its own."""
-    if array.shape == layout.points and array.ndim == 1 and array.size > _STREAMED:
-        return array
     if array.shape == layout.points:
-        return np.array(array).ravel()
+        return array if array.ndim == 1 and array.size > _STREAMED else np.array(array).ravel()
     if array.shape == ():
         return np.broadcast_to(np.array(array), math.prod(layout.points))
     if spans_y(array.shape, layout):
@@ -230,6 +244,7 @@ def _shared(array: Any, name: str, layout: Layout) -> Any:
 
 
 def _gaps(x: Predictors, points: tuple[int, ...]) -> np.ndarray | None:
+    """`Data.gaps`, from the predictors that all fits share."""
     gaps = None
     for array, own in zip(x.arrays, x.own, strict=True):
         if own or array.size > _STREAMED or np.isfinite(array).all():

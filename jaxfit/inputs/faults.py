@@ -31,38 +31,34 @@ def check_call(problem: Problem, settings: Settings) -> None:
         cause = f"more than {MAX_WIDTH:,} points" if long else "loss='absolute'"
         raise ValueError(f"gradient methods cannot fit {cause}; use method='lm'")
     if parameters.n_shared and problem.data.n_fits > 1:
-        refused = {
-            "a gradient method": settings.by_gradient,
-            "starts=": settings.starts,
-            "loss='absolute'": problem.loss == "absolute",
-            f"curves of more than {MAX_WIDTH:,} points": long,
-            "bounds on them that differ by fit": parameters.bounds
-            and any(
-                np.ptp(side) > 0
-                for i in parameters.free[-parameters.n_shared :]
-                for side in parameters.bounds[i]
-                if np.ndim(side)
-            ),
-        }
-        for cause, present in refused.items():
-            if present:
-                raise ValueError(
-                    f"shared parameters do not work with {cause}; leave one of the two out"
-                )
+        _check_global_fit(problem, settings, long)
+
+
+def _check_global_fit(problem: Problem, settings: Settings, long: bool) -> None:
+    bounds, shared = problem.parameters.bounds, problem.parameters.shared
+    sides = [side for index in shared for side in bounds[index]] if bounds else []
+    refused = {
+        "a gradient method": settings.by_gradient,
+        "starts=": settings.starts,
+        "loss='absolute'": problem.loss == "absolute",
+        f"curves of more than {MAX_WIDTH:,} points": long,
+        "bounds on them that differ by fit": any(np.ndim(s) and np.ptp(s) > 0 for s in sides),
+    }
+    for cause, present in refused.items():
+        if present:
+            raise ValueError(
+                f"shared parameters do not work with {cause}; leave one of the two out"
+            )
 
 
 def check_layout(problem: Problem) -> None:
-    parameters, layout = problem.parameters, problem.data.layout
-    if (
-        layout.points == (1,)
-        and problem.data.lengths is None
-        and problem.data.n_fits > 1
-        and not parameters.n_shared
-    ):
+    """Refuse a column y, which would be many fits of one point."""
+    data = problem.data
+    is_column = data.layout.points == (1,) and data.lengths is None and data.n_fits > 1
+    if is_column and not problem.parameters.n_shared:
         raise ValueError(
-            f"y has shape {layout.shape}, so with points along its axis of length 1 it is "
-            f"{problem.data.n_fits} fits of one point each, against x of shape "
-            f"{problem.data.x.arrays[0].shape}. "
+            f"y has shape {data.layout.shape}, so with points along its axis of length 1 it is "
+            f"{data.n_fits} fits of one point each, against x of shape {data.x.arrays[0].shape}. "
             "Nothing is broadcast: flatten a column with .ravel(), or name the points' axis with "
             "axis="
         )
@@ -119,21 +115,24 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
             f"y is negative at {_place(batch, int(bad.argmax()))}, but loss='poisson' takes "
             "counts; use another loss"
         )
-    if (bad := ~np.isfinite(batch.clipped(batch.params)[:, 0])).any():
+    _raise_for_start(batch, problem.parameters.names, used)
+
+
+def _raise_for_start(batch: Batch, names: tuple[str, ...], used: np.ndarray) -> NoReturn:
+    """The data are sound, so say what is wrong with the model at its start."""
+    start = batch.clipped(batch.params)
+    if (bad := ~np.isfinite(start[:, 0])).any():
         index = int(bad.argmax())
         raise ValueError(
-            f"the model is not finite at p0: {problem.parameters.names[index]} is not a finite "
-            f"number; correct it in {'p0 or bounds' if index in batch.free else 'fixed'}"
+            f"the model is not finite at p0: {names[index]} is not a finite number; "
+            f"correct it in {'p0 or bounds' if index in batch.free else 'fixed'}"
         )
     if batch.missing:
         raise ValueError(
             "the model is not finite at any start that was tried; give p0, or leave out the "
             "points at which it is undefined"
         )
-    start = batch.clipped(batch.params)
-    shown = ", ".join(
-        f"{n}={v:g}" for n, v in zip(problem.parameters.names, start[:, 0], strict=True)
-    )
+    shown = ", ".join(f"{name}={value:g}" for name, value in zip(names, start[:, 0], strict=True))
     values = predictions(batch, start)[0, 0]
     if (bad := used & ~np.isfinite(values)).any():
         raise ValueError(
@@ -141,11 +140,9 @@ def raise_fault(problem: Problem, status: Status) -> NoReturn:
             f"{_place(batch, int(bad.argmax()))}; "
             "choose a start at which it is, or leave p0 out to have one found"
         )
-    cause = (
-        "expects counts that are not positive"
-        if batch.loss == "poisson"
-        else "or its derivatives are too large to square"
-    )
+    cause = "or its derivatives are too large to square"
+    if batch.loss == "poisson":
+        cause = "expects counts that are not positive"
     raise ValueError(
         f"the loss is not finite at p0 ({shown}): the model {cause}; choose another start, or "
         "rescale the data"

@@ -32,26 +32,29 @@ def read_settings(
     """`n_values` is the size of the job, which decides whether an accelerator is worth using."""
     if not (hasattr(method, "init") and hasattr(method, "update")):
         method = _one_of(method, "method", METHODS, ", or an optax optimizer")
-    single_precision = (
-        dtype != "float64"
-        and _one_of(_dtype_name(dtype), "dtype", ("float64", "float32")) == "float32"
-    )
-    by_gradient = method not in LM_METHODS
+    if dtype != "float64":
+        dtype = _one_of(_dtype_name(dtype), "dtype", ("float64", "float32"))
+    single_precision = dtype != "float64"
     if tol is None:
-        tol = (
-            1e-2 if single_precision and not single else 0.0 if single and not by_gradient else 1e-3
-        )
+        tol = _default_tol(single, single_precision, method)
     elif not isinstance(tol, numbers.Real) or not 0 <= float(tol) < np.inf:
         raise ValueError(f"tol is a distance in standard errors, such as 1e-3, not {tol!r}")
     return Settings(
-        float(tol),
-        5000 if max_steps is None else _count(max_steps, "max_steps", 2**24),
-        choose_devices(device, n_values),
-        single_precision,
-        method,
-        0 if starts is None else _count(starts, "starts", MAX_STARTS),
-        n_fits,
+        tol=float(tol),
+        max_steps=5000 if max_steps is None else _count(max_steps, "max_steps", 2**24),
+        devices=choose_devices(device, n_values),
+        single_precision=single_precision,
+        method=method,
+        starts=0 if starts is None else _count(starts, "starts", MAX_STARTS),
+        n_fits=n_fits,
     )
+
+
+def _default_tol(single: bool, single_precision: bool, method: Any) -> float:
+    """In standard errors. A single fit by Levenberg-Marquardt can afford to go to rounding."""
+    if single:
+        return 0.0 if method in LM_METHODS else 1e-3
+    return 1e-2 if single_precision else 1e-3
 
 
 def read_loss(loss: Any, scale: Any, data: Data) -> tuple[str, Any]:

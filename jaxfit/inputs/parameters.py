@@ -1,7 +1,7 @@
 """p0, bounds, fixed, tied and shared: what is known about each parameter before the fit."""
 
 import graphlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from jaxfit.engine.batch import Selection
 from jaxfit.inputs.data import numeric
 from jaxfit.model.formula import Formula
 from jaxfit.model.model import FormulaFunction, Model
+
+_OPEN = (-np.inf, np.inf)
 
 
 @dataclass
@@ -29,10 +31,20 @@ class Parameters:
     tied: tuple[str, ...] = ()
     n_shared: int = 0
 
+    @property
+    def free_names(self) -> list[str]:
+        return [self.names[index] for index in self.free]
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        return self.free[len(self.free) - self.n_shared :]
+
     def starts(self, fits: Selection, count: int) -> np.ndarray:
+        """`(P, count)`, with 0 for a value that is still to be found."""
         return _table([0.0 if value is None else value for value in self.values], fits, count)
 
     def limits(self, fits: Selection, count: int) -> np.ndarray | None:
+        """`(2, P, count)`: the lower and upper bounds."""
         if self.bounds is None:
             return None
         sides = [pair[side] for side in (0, 1) for pair in self.bounds]
@@ -107,31 +119,41 @@ def read_parameters(
     for name, (lower, upper) in given.items():
         if name not in (*held, *ties, *shared) and np.size(lower) and np.all(lower == upper):
             held[name] = lower
-    known = {**model.defaults, **named_values(model, p0, "p0", batch, (*held, *ties)), **held}
-    free = sorted(
-        (i for i, name in enumerate(names) if name not in held), key=lambda i: names[i] in shared
-    )
-
+    known = {**model.defaults, **_read_starts(model, p0, batch, (*held, *ties)), **held}
+    free = [index for index, name in enumerate(names) if name not in held]
     limits = None
-    if bounds is not None or model.bounds:
-        for name, (lower, upper) in given.items():
-            if name in ties and (np.any(lower > -np.inf) or np.any(upper < np.inf)):
-                raise ValueError(
-                    f"{name} is tied, so it cannot have bounds; bound what it is tied to"
-                )
-            if name in held and np.any((held[name] < lower) | (held[name] > upper)):
-                raise ValueError(f"fixed[{name!r}] lies outside its bounds; change one of them")
-        given = _read_bounds(model, model.bounds, batch) | given
-        limits = [given.get(n, _OPEN) if n not in held else _OPEN for n in names]
-        if all(np.all(lower == -np.inf) and np.all(upper == np.inf) for lower, upper in limits):
-            limits = None
-    values = [known.get(name) for name in names]
+    if given or model.bounds:
+        _check_bounds(given, held, ties)
+        limits = _limits(names, _read_bounds(model, model.bounds, batch) | given, held)
     return Parameters(
-        names, values, tuple(free), limits, tuple(ties.values()), tuple(ties), len(set(shared))
+        names=names,
+        values=[known.get(name) for name in names],
+        free=tuple(sorted(free, key=lambda index: names[index] in shared)),
+        bounds=limits,
+        ties=tuple(ties.values()),
+        tied=tuple(ties),
+        n_shared=len(set(shared)),
     )
 
 
-_OPEN = (-np.inf, np.inf)
+def _check_bounds(bounds: dict[str, Any], held: dict[str, Any], tied: Container[str]) -> None:
+    for name, (lower, upper) in bounds.items():
+        if name in tied and not _is_open(lower, upper):
+            raise ValueError(f"{name} is tied, so it cannot have bounds; bound what it is tied to")
+        if name in held and np.any((held[name] < lower) | (held[name] > upper)):
+            raise ValueError(f"fixed[{name!r}] lies outside its bounds; change one of them")
+
+
+def _limits(
+    names: Sequence[str], bounds: dict[str, Any], held: Container[str]
+) -> list[tuple[Any, Any]] | None:
+    """The bounds of each name; None if no free parameter has one."""
+    limits = [_OPEN if name in held else bounds.get(name, _OPEN) for name in names]
+    return None if all(_is_open(*pair) for pair in limits) else limits
+
+
+def _is_open(lower: Any, upper: Any) -> bool:
+    return bool(np.all(lower == -np.inf) and np.all(upper == np.inf))
 
 
 def _is_named(value: Any) -> bool:
@@ -159,41 +181,43 @@ def per_fit(value: Any, argument: str, batch: tuple[int, ...], copy: bool = Fals
     array = np.asarray(numeric(value, argument))
     if array.ndim == 0:
         return float(array)
-    if array.ndim != len(batch) or any(
-        a not in (1, b) for a, b in zip(array.shape, batch, strict=True)
-    ):
+    sizes = zip(array.shape, batch, strict=False)
+    if array.ndim != len(batch) or any(size not in (1, full) for size, full in sizes):
         wanted = f"one number, or one per fit in shape {batch}" if batch else "one number"
         raise ValueError(f"{argument} has shape {array.shape}, but it must be {wanted}")
     flat = np.broadcast_to(array, batch).reshape(-1)
     return flat.astype(float) if copy else flat
 
 
-def named_values(
-    model: Model, values: Any, argument: str, batch: tuple[int, ...], optional: Sequence[str] = ()
+def _read_starts(
+    model: Model, p0: Any, batch: tuple[int, ...], optional: Sequence[str]
 ) -> dict[str, Any]:
-    """A dict by name, or an array `(..., n_params)` that may leave out the `optional` names."""
-    if values is None or _is_named(values):
-        named = _by_name(model, values, argument, "")
-        return {
-            k: per_fit(v, f"{argument}[{k!r}]", batch) for k, v in named.items() if v is not None
-        }
-    if isinstance(values, list | tuple) and any(value is None for value in values):
-        raise TypeError(f"{argument} holds None; to give only some values, use a dict by name")
-    array = np.atleast_1d(np.asarray(numeric(values, argument)))
-    names = model.names
-    if array.shape[-1] != len(names):
-        names = tuple(name for name in names if name not in optional)
-    if array.shape[-1] != len(names):
-        raise ValueError(
-            f"{argument} has shape {array.shape}, but its last axis must hold the model's "
-            f"{len(model.names)} parameters ({', '.join(model.names)}); or use a dict by name"
-        )
+    """From a dict by name, or an array `(..., n_params)` that may leave out `optional` names."""
+    if p0 is None or _is_named(p0):
+        named = _by_name(model, p0, "p0", "")
+        return {k: per_fit(v, f"p0[{k!r}]", batch) for k, v in named.items() if v is not None}
+    if isinstance(p0, list | tuple) and any(value is None for value in p0):
+        raise TypeError("p0 holds None; to give only some values, use a dict by name")
+    array = np.atleast_1d(np.asarray(numeric(p0, "p0")))
+    names = names_on_last_axis(model, array.shape, "p0", optional)
     if array.ndim == 1:
         return dict(zip(names, map(float, array.tolist()), strict=True))
-    return {
-        name: per_fit(array[..., i], f"{argument} for {name}", batch)
-        for i, name in enumerate(names)
-    }
+    return {name: per_fit(array[..., i], f"p0 for {name}", batch) for i, name in enumerate(names)}
+
+
+def names_on_last_axis(
+    model: Model, shape: tuple[int, ...], argument: str, optional: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """The parameters that an array of this shape holds: all, or all but the `optional` ones."""
+    if shape[-1] == len(model.names):
+        return model.names
+    names = tuple(name for name in model.names if name not in optional)
+    if shape[-1] != len(names):
+        raise ValueError(
+            f"{argument} has shape {shape}, but its last axis must hold the model's "
+            f"{len(model.names)} parameters ({', '.join(model.names)}); or use a dict by name"
+        )
+    return names
 
 
 def bound_pairs(model: Model, bounds: Any) -> dict[str, Any]:
@@ -241,9 +265,12 @@ def _bound_side(model: Model, side: Any) -> Sequence[Any]:
     count = len(model.names)
     if isinstance(side, list | tuple) and len(side) == count and not any(map(np.ndim, side)):
         return side
-    side = side if isinstance(side, jax.Array | None) else np.asarray(side)
-    if side is None or side.size == 1:
-        return [side if side is None else side.reshape(())] * count
+    if side is None:
+        return [None] * count
+    if not isinstance(side, jax.Array):
+        side = np.asarray(side)
+    if side.size == 1:
+        return [side.reshape(())] * count
     if np.shape(side)[-1] != count:
         raise ValueError(
             f"a side of bounds has shape {np.shape(side)}, but the model has {count} parameters "
@@ -264,10 +291,9 @@ def _read_ties(model: Model, texts: dict[str, Any]) -> dict[str, FormulaFunction
         formula = Formula(text)
         model.check_names(formula.names, f"tied[{name!r}]")
         ties[name] = FormulaFunction(formula, (), formula.names)
+    needs = {name: tie.names for name, tie in ties.items()}
     try:
-        order = list(
-            graphlib.TopologicalSorter({k: tie.names for k, tie in ties.items()}).static_order()
-        )
+        order = list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         raise ValueError(
             f"tied goes in a circle ({' -> '.join(error.args[1])}); leave one of them free"

@@ -52,41 +52,47 @@ class Problem:
     def batch(self, fits: Selection) -> Batch:
         data, parameters = self.data, self.parameters
         y, own_x = data.read_y(fits), self._own_x(fits)
-        count = len(y)
+        count, size = y.shape
         x = self._predictors(own_x)
         traced = self.traced(x)
-        shape, twice = self._shape(x), 1 + data.is_complex
-
-        def doubled(array: Any) -> Any:
-            return array if array is None or twice == 1 else np.concatenate([array, array], axis=-1)
-
-        arrays = engine_arrays(traced, x, shape, own_x)
-        guides = [
-            doubled(rows if rows is not None else array if array.ndim == 1 else array.reshape(-1))
-            for array, rows in zip(x.arrays, own_x, strict=True)
-            if rows is not None or array.size * twice == y.shape[1]
-        ]
+        guides = self._guides(x, own_x, size)
         scale = self.scale
         if scale is not None:
             scale = np.full(count, scale) if type(scale) is float else scale[fits]
         return Batch(
-            traced.curve,
-            traced.numbers,
-            arrays,
-            tuple(guides or _stacked_guides(x, y.shape[1])),
-            y,
-            doubled(data.gaps),
-            doubled(data.sigma[fits] if data.own_sigma else data.sigma),
-            parameters.starts(fits, count),
-            parameters.free,
-            parameters.limits(fits, count),
-            self.loss,
-            scale,
-            1.0 if self.absolute_sigma or self.loss == "poisson" else np.inf,
-            tuple(index for index in parameters.free if parameters.values[index] is None),
+            curve=traced.curve,
+            numbers=traced.numbers,
+            arrays=engine_arrays(traced, x, self._shape(x), own_x),
+            x=tuple(guides or _stacked_guides(x, size)),
+            y=y,
+            gaps=self._for_each_part(data.gaps),
+            sigma=self._for_each_part(data.sigma[fits] if data.own_sigma else data.sigma),
+            params=parameters.starts(fits, count),
+            free=parameters.free,
+            bounds=parameters.limits(fits, count),
+            loss=self.loss,
+            scale=scale,
+            known_variance=1.0 if self.absolute_sigma or self.loss == "poisson" else np.inf,
+            missing=tuple(index for index in parameters.free if parameters.values[index] is None),
             takes_x=traced.takes_x and len(guides) == len(x.arrays),
             host=traced.host,
         )
+
+    def _guides(self, x: Predictors, own_x: list[Any], size: int) -> list[Any]:
+        """The predictors that have a value for each of `size` points: `(fits, size)` or flat."""
+        guides = []
+        for array, rows in zip(x.arrays, own_x, strict=True):
+            if rows is not None:
+                guides.append(self._for_each_part(rows))
+            elif array.size * (1 + self.data.is_complex) == size:
+                guides.append(self._for_each_part(array if array.ndim == 1 else array.reshape(-1)))
+        return guides
+
+    def _for_each_part(self, array: Any) -> Any:
+        """Of complex data, the points twice over: for the real and then the imaginary parts."""
+        if array is None or not self.data.is_complex:
+            return array
+        return np.concatenate([array, array], axis=-1)
 
     def traced(self, x: Predictors) -> Traced:
         """The model on the call's own x, as it was when first asked for."""
@@ -103,12 +109,9 @@ class Problem:
 
     def longest_x(self) -> Predictors:
         """x as one fit sees it; of ragged groups, the longest."""
-        lengths = self.data.lengths
-        return (
-            self.data.x
-            if lengths is None
-            else self._predictors(self._own_x(np.array([lengths.argmax()])))
-        )
+        if self.data.lengths is None:
+            return self.data.x
+        return self._predictors(self._own_x(np.array([self.data.lengths.argmax()])))
 
     def trace_on(
         self, x: Predictors, shape: tuple[int, ...] | None, function: Any = None
@@ -117,8 +120,7 @@ class Problem:
         function = function or self.parameters.untied(self.model)
         if self.data.is_complex:
             function = _in_parts(function)
-        example = self.parameters.example()
-        return trace(function, x, shape, example)
+        return trace(function, x, shape, self.parameters.example())
 
     def _around_gaps(self, x: Predictors, shape: tuple[int, ...]) -> Traced | None:
         """A model that looks along x is shown only the points at which x is known."""
@@ -145,23 +147,25 @@ class Problem:
         return self.data.x._replace(arrays=tuple(rows[0] for rows in own_x))
 
     def _shape(self, x: Predictors) -> tuple[int, ...]:
+        """That of the model's output for one fit."""
         points = self.data.layout.points if self.data.lengths is None else x.arrays[0].shape
-        return (2, *points) if self.data.is_complex else points
+        return self.data.parts + points
 
 
 def engine_arrays(
     traced: Traced, x: Predictors, shape: tuple[int, ...], own_x: list[Any]
 ) -> tuple[Any, ...]:
     """What the curve reads, in the form that `Batch.arrays` asks for."""
-    rows = [*own_x] * traced.takes_x + [None] * len(traced.captured)
-    size = math.prod(shape)
+    x_rows = own_x if traced.takes_x else []
+    size, pointwise = math.prod(shape), traced.curve.pointwise
     arrays: list[Any] = []
-    for array, own in zip(traced.arrays(x), rows, strict=True):
-        if own is not None:
-            array = own if own.shape[1] == size else np.tile(own, size // own.shape[1])
-        elif traced.curve.pointwise and array.shape != (size,):
+    for place, array in enumerate(traced.arrays(x)):
+        is_x = place < len(x_rows)
+        if is_x and (rows := x_rows[place]) is not None:
+            array = rows if rows.shape[1] == size else np.tile(rows, size // rows.shape[1])
+        elif pointwise and array.shape != (size,):
             array = np.broadcast_to(array, shape).reshape(-1)
-        elif not traced.curve.pointwise and len(arrays) < len(own_x) * traced.takes_x:
+        elif is_x and not pointwise:
             array = np.asarray(array, float)
         arrays.append(array)
     return tuple(arrays)

@@ -45,19 +45,15 @@ class Rows(Protocol):
 
 def rows_of(array: Any, layout: Layout) -> Rows:
     """`array` has y's shape, or 1 on some of its axes."""
-    if (
-        isinstance(array, jax.Array)
-        and array.shape == layout.shape
-        and layout.batch
-        and array.dtype.kind != "c"
-    ):
+    is_jax, is_full = isinstance(array, jax.Array), array.shape == layout.shape
+    if is_jax and is_full and layout.batch and array.dtype.kind != "c":
         with jax.enable_x64(True):
             return DeviceRows(layout.points_last(array).reshape(-1, math.prod(layout.points)))
     if not isinstance(array, np.ndarray):
-        if array.shape == layout.shape and not isinstance(array, jax.Array):
+        if is_full and not is_jax:
             return StoredRows(array, layout)
         array = np.asarray(array)
-    if array.shape != layout.shape:
+    if not is_full:
         array = np.broadcast_to(array, layout.shape)
     array = layout.points_last(array)
     try:
@@ -86,9 +82,8 @@ class StoredRows:
 
     def __getstate__(self) -> dict[str, Any]:
         # An open HDF5 file does not pickle. A result then travels without its data.
-        return vars(self) | (
-            {"array": None} if type(self.array).__module__.startswith("h5py") else {}
-        )
+        is_hdf5 = type(self.array).__module__.startswith("h5py")
+        return vars(self) | {"array": None if is_hdf5 else self.array}
 
     def __getitem__(self, fits: Selection) -> Any:
         if self.array is None or not getattr(getattr(self.array, "id", None), "valid", True):
@@ -108,9 +103,8 @@ class StoredRows:
         index = tuple(
             slice(None) if a in layout.axes else next(remaining) for a in range(len(layout.shape))
         )
-        return layout.points_last(np.asarray(self.array[index])).reshape(
-            -1, math.prod(layout.points)
-        )
+        values = layout.points_last(np.asarray(self.array[index]))
+        return values.reshape(-1, math.prod(layout.points))
 
 
 class _LongRow:
@@ -153,11 +147,8 @@ class RaggedRows:
     """Groups of different lengths, stored end to end, and padded with NaN to the longest read."""
 
     def __init__(self, values: np.ndarray, offsets: np.ndarray) -> None:
-        self.values, self.starts, self.lengths = (
-            np.append(values, np.nan),
-            offsets[:-1],
-            np.diff(offsets),
-        )
+        self.values = np.append(values, np.nan)  # the padding is read from the last place
+        self.starts, self.lengths = offsets[:-1], np.diff(offsets)
 
     def __getitem__(self, fits: Selection) -> np.ndarray:
         lengths = self.lengths[fits, None]

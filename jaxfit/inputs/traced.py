@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.inputs.data import layout_of, numeric, per_fit_x, spans_y
+from jaxfit.inputs.data import is_several, layout_of, numeric, per_fit_x, spans_y
+from jaxfit.inputs.parameters import names_on_last_axis
 from jaxfit.model.inline import is_tracing
 from jaxfit.model.model import Model
 from jaxfit.model.trace import Predictors
@@ -51,20 +52,15 @@ def parameter_array(
         named = {**model.defaults, **params}
     else:
         array = xp.atleast_1d(as_floats(params, argument))
-        if array.shape[-1] != len(model.names):
-            raise ValueError(
-                f"{argument} has shape {array.shape}, but its last axis must hold the model's "
-                f"{len(model.names)} parameters ({', '.join(model.names)}); or use a dict by name"
-            )
-        named = {name: array[..., i] for i, name in enumerate(model.names)}
+        names = names_on_last_axis(model, array.shape, argument)
+        named = {name: array[..., i] for i, name in enumerate(names)}
     named |= fixed or {}
     if missing := [name for name in model.names if name not in named]:
         raise ValueError(
             f"{argument} has no value for {', '.join(missing)}; give every parameter one"
         )
-    return xp.stack(
-        xp.broadcast_arrays(*(as_floats(named[name], name) for name in model.names)), -1
-    )
+    columns = [as_floats(named[name], name) for name in model.names]
+    return xp.stack(xp.broadcast_arrays(*columns), -1)
 
 
 def joint_batch(data: tuple[int, ...], params: tuple[int, ...]) -> tuple[int, ...]:
@@ -93,7 +89,7 @@ def map_fits(
     """
     y = as_floats(y)
     layout = layout_of(y.shape, axis)
-    is_tuple = isinstance(x, tuple) and np.ndim(x[0]) > 0
+    is_tuple = is_several(x)
     xs = [as_floats(each) for each in (x if is_tuple else (x,))]
     own = tuple(per_fit_x(each.shape, layout) for each in xs)
     batch = joint_batch(layout.batch, columns.shape[:-2])
@@ -111,23 +107,8 @@ def map_fits(
     def one(y: Array, sigma: Array, where: Array, own_x: list[Array], columns: Array) -> Any:
         supply = iter(own_x)
         arrays = [next(supply) if mine else each for each, mine in zip(xs, own, strict=True)]
-        used = where & (y == y)
-        for index, each in enumerate(arrays):
-            if each.shape == y.shape:
-                known = each == each
-                used, arrays[index] = (
-                    used & known,
-                    jnp.where(known, each, each.ravel()[known.argmax()]),
-                )
-        sigma = jnp.where(used, sigma, 1)
-        weight = jnp.where(used, jnp.where(sigma > 0, 1 / sigma, np.nan), 0)
         predictors = Predictors(tuple(arrays), own, is_tuple)  # type: ignore[arg-type]
-        return function(
-            OneFit(
-                predictors, jnp.where(used, y, 0).ravel(), weight.ravel(), used.ravel(), y.shape
-            ),
-            columns,
-        )
+        return function(_one_fit(predictors, y, sigma, where), columns)
 
     arguments = (
         by_fit(y),
@@ -141,3 +122,18 @@ def map_fits(
     flat = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), arguments)
     results = jax.lax.map(lambda each: one(*each), flat) if in_turn else jax.vmap(one)(*flat)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+def _one_fit(x: Predictors, y: Array, sigma: Array, where: Array) -> OneFit:
+    used = where & (y == y)
+    arrays: list[Any] = list(x.arrays)
+    for index, array in enumerate(arrays):
+        if array.shape == y.shape:  # a NaN would spoil the gradient, so a known x stands in
+            known = array == array
+            used &= known
+            arrays[index] = jnp.where(known, array, array.ravel()[known.argmax()])
+    sigma = jnp.where(used, sigma, 1)
+    inverse = jnp.where(sigma > 0, 1 / sigma, np.nan)
+    y_used, weight = jnp.where(used, y, 0), jnp.where(used, inverse, 0)
+    x = x._replace(arrays=tuple(arrays))
+    return OneFit(x, y_used.ravel(), weight.ravel(), used.ravel(), y.shape)

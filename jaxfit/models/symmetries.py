@@ -17,9 +17,8 @@ def positive(*names: str) -> Callable[[Values], Values]:
 
 def fast_first(values: Values) -> Values:
     swap = np.abs(values["tau1"]) > np.abs(values["tau2"])
-    return _swapped(values, swap, "tau1", "tau2") | _swapped(
-        values, swap, "amplitude1", "amplitude2"
-    )
+    times = _swapped(values, swap, "tau1", "tau2")
+    return times | _swapped(values, swap, "amplitude1", "amplitude2")
 
 
 def top_above_bottom(values: Values) -> Values:

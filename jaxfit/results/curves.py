@@ -1,4 +1,4 @@
-"""A fit along x: predictions, bands, residuals and the data behind them."""
+"""A fit along x: predictions, bands and the data behind them."""
 
 import dataclasses
 import math
@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.engine import pipeline
-from jaxfit.engine.batch import Batch, Solution
-from jaxfit.engine.evaluate import evaluate, predictions
-from jaxfit.inputs.data import read_x
+from jaxfit.engine.batch import Solution
+from jaxfit.engine.evaluate import evaluate
+from jaxfit.inputs.data import read_predictor
 from jaxfit.inputs.problem import Problem, engine_arrays
 from jaxfit.inputs.rows import Layout
 from jaxfit.model.trace import Predictors, Traced
-from jaxfit.results.derived import spread
+from jaxfit.results.derived import finite_or_zero, spread
 from jaxfit.results.outcome import Outcome
+from jaxfit.results.residuals import checked_residuals
 
 _BLOCK_VALUES = 1 << 21
 
@@ -30,40 +31,41 @@ class Measurements(NamedTuple):
 
 
 def predict(outcome: Outcome, x: Any, batch: tuple[int, ...]) -> np.ndarray:
-    return _joined(outcome, _at_new_x(outcome, x, batch, False)[0])
+    """`(fits, *points)`."""
+    return outcome.problem.data.joined(_at_new_x(outcome, x, batch, with_errors=False)[0])
 
 
 def band(
     outcome: Outcome, x: Any, batch: tuple[int, ...], level: float, kind: str, sigma: Any
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and the upper limit, each `(fits, *points)`."""
     if kind not in ("confidence", "prediction"):
         raise ValueError(f"kind must be 'confidence' or 'prediction', not {kind!r}")
     problem, solution, width = outcome.problem, outcome.solution, outcome.quantile(level)
-    values, errors = _at_new_x(outcome, x, batch, True)
+    values, errors = _at_new_x(outcome, x, batch, with_errors=True)
     column = (slice(None),) + (None,) * (values.ndim - 1)
     with np.errstate(all="ignore"):
         if kind == "prediction" and problem.loss == "poisson":
-            from scipy.stats import nbinom
-
-            # Counts about a mean that is itself uncertain follow a negative binomial.
-            mean, doubt = (
-                np.maximum(values, 1e-12),
-                np.maximum(errors**2, 1e-9 * np.abs(values) + 1e-21),
-            )
-            low, high = nbinom.interval(level, mean**2 / doubt, mean / (mean + doubt))
-            return np.where(np.isinf(errors), 0, low), np.where(np.isinf(errors), np.inf, high)
+            return _count_band(values, errors, level)
         if kind == "prediction":
-            noise = (
-                solution.variance
-                if problem.loss == "squared"
-                else solution.chi2 / outcome.own_dof()
-            )
-            noise = noise[column]
-            errors = np.sqrt(
-                errors**2 + noise * _new_sigma(outcome, sigma, batch, values.shape) ** 2
-            )
+            is_squared = problem.loss == "squared"
+            variance = solution.variance if is_squared else solution.chi2 / outcome.own_dof()
+            sigma = _new_sigma(outcome, sigma, batch, values.shape)
+            errors = np.sqrt(errors**2 + variance[column] * sigma**2)
         half = np.where(errors == 0, 0, width[column] * errors)
-    return _joined(outcome, values - half), _joined(outcome, values + half)
+    return problem.data.joined(values - half), problem.data.joined(values + half)
+
+
+def _count_band(
+    values: np.ndarray, errors: np.ndarray, level: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Counts about a mean that is itself uncertain follow a negative binomial."""
+    from scipy.stats import nbinom
+
+    mean = np.maximum(values, 1e-12)
+    doubt = np.maximum(errors**2, 1e-9 * np.abs(values) + 1e-21)
+    low, high = nbinom.interval(level, mean**2 / doubt, mean / (mean + doubt))
+    return np.where(np.isinf(errors), 0, low), np.where(np.isinf(errors), np.inf, high)
 
 
 def _new_sigma(outcome: Outcome, sigma: Any, batch: tuple[int, ...], shape: tuple[int, ...]) -> Any:
@@ -95,46 +97,42 @@ def _at_new_x(outcome: Outcome, x: Any, batch: tuple[int, ...], with_errors: boo
     step = max(1, _BLOCK_VALUES // max(size * (1 + len(free)), 1))
     for first in range(0, len(solution) if size else 0, step):
         fits = slice(first, min(first + step, len(solution)))
-        arrays = engine_arrays(
-            traced,
-            predictors,
-            traced.shape,
-            [rows if rows is None else rows[fits] for rows in own_x],
-        )
+        own_rows = [None if rows is None else rows[fits] for rows in own_x]
+        arrays = engine_arrays(traced, predictors, traced.shape, own_rows)
         rows = evaluate(traced.curve, traced.numbers, arrays, solution.params[:, fits], size, free)
         out[0, fits] = rows[0]
         if with_errors:
-            slopes = np.nan_to_num(np.moveaxis(rows[1:], 0, -1), posinf=0, neginf=0)
+            slopes = finite_or_zero(np.moveaxis(rows[1:], 0, -1))
             out[1, fits] = spread(slopes, solution.take(fits).covariance())
     out[:, np.isnan(solution.cost)] = np.nan
     return out.reshape(*out.shape[:2], *traced.shape)
 
 
 def _read_new_x(outcome: Outcome, x: Any, batch: tuple[int, ...]) -> tuple[Predictors, Any]:
+    """The predictors, and the rows of those that differ by fit."""
+    old_x = outcome.problem.data.x
+    is_sequence = isinstance(x, tuple | list | np.ndarray) and np.iterable(x)
+    given = [np.asarray(each) for each in (x if old_x.is_tuple and is_sequence else (x,))]
+    if len(given) != len(old_x.arrays):
+        raise ValueError(
+            f"the model takes {len(old_x.arrays)} predictors; give x as a tuple of that many"
+        )
+    layout = _new_layout(outcome, max((each.shape for each in given), key=len), batch)
+    arrays, own_x = zip(*(read_predictor(each, "x", layout) for each in given), strict=True)
+    return Predictors(arrays, tuple(rows is not None for rows in own_x), old_x.is_tuple), own_x
+
+
+def _new_layout(outcome: Outcome, shape: tuple[int, ...], batch: tuple[int, ...]) -> Layout:
+    """A new x has a row for each fit if it is laid out like y; otherwise it is all points."""
     data = outcome.problem.data
-    if data.x.is_tuple:
-        x = tuple(x) if isinstance(x, tuple | list | np.ndarray) and np.iterable(x) else (x,)
-        if len(x) != len(data.x.arrays):
-            raise ValueError(
-                f"the model takes {len(data.x.arrays)} predictors; give x as a tuple of that many"
-            )
-    parts = [np.asarray(each) for each in (x if data.x.is_tuple else (x,))]
-    rank, fullest = len(data.layout.axes), max((part.shape for part in parts), key=len)
-    axes = data.layout.axes if outcome.fits is None else tuple(range(len(batch), len(batch) + rank))
-    layout = Layout.of(fullest, tuple(range(len(fullest))))
+    rank = len(data.layout.axes)
     may_be_own = any(data.x.own) or data.x.arrays[0].ndim == rank
-    if (
-        batch
-        and may_be_own
-        and len(fullest) == len(batch) + rank
-        and Layout.of(fullest, axes).batch == batch
-    ):
-        layout = Layout.of(fullest, axes)
-    each = [read_x(part, layout) for part in parts]
-    predictors = Predictors(
-        tuple(e[0].arrays[0] for e in each), tuple(e[0].own[0] for e in each), data.x.is_tuple
-    )
-    return predictors, [e[1][0] for e in each]
+    if batch and may_be_own and len(shape) == len(batch) + rank:
+        axes = data.layout.axes if outcome.fits is None else tuple(range(len(batch), len(shape)))
+        layout = Layout.of(shape, axes)
+        if layout.batch == batch:
+            return layout
+    return Layout.of(shape, tuple(range(len(shape))))
 
 
 def _as_fitted(outcome: Outcome, x: Predictors) -> Traced:
@@ -145,7 +143,7 @@ def _as_fitted(outcome: Outcome, x: Predictors) -> Traced:
     if fitted.host or fitted.same_as(problem.fresh_trace(old_x)):
         return _retraced(problem, x, old_x, fitted)
     if fitted.curve.pointwise and fitted.takes_x and not fitted.captured:
-        shape = (2,) * problem.data.is_complex + np.broadcast_shapes(*(a.shape for a in x.arrays))
+        shape = problem.data.parts + np.broadcast_shapes(*(a.shape for a in x.arrays))
         return fitted._replace(curve=dataclasses.replace(fitted.curve, own=x.own), shape=shape)
     if x.own == old_x.own and all(map(np.array_equal, x.arrays, old_x.arrays)):
         return fitted
@@ -186,82 +184,19 @@ def _count_points(x: Predictors) -> int | None:
         return None
 
 
-def _joined(outcome: Outcome, values: np.ndarray) -> np.ndarray:
-    if not outcome.problem.data.is_complex:
-        return values
-    joined = values[:, 0].astype(complex)
-    joined.imag = values[:, 1]
-    return joined
-
-
-def checked_residuals(batch: Batch, solution: Solution, single_precision: bool) -> np.ndarray:
-    """`(fits, points)`. Large data are not copied at the fit, so check that they are the same."""
-    y = batch.used_y()
-    with np.errstate(all="ignore"):
-        values = y - predictions(batch, solution.params)[0]
-        change = np.abs(np.sqrt(np.nansum(values**2, 1)) - np.sqrt(solution.rss))
-        eps = 1e-7 if single_precision else batch.curve.resolution
-        slack = 1e3 * eps * np.sqrt(np.nansum(y**2, 1)) + eps**0.5 * np.sqrt(solution.rss)
-        suspects = np.flatnonzero(change > slack)
-        if len(suspects):  # terms that cancel, as with x far from zero, round at their own size
-            params = solution.params[:, suspects]
-            slopes = np.nan_to_num(
-                predictions(batch.take(suspects), params, batch.free)[1:], posinf=0, neginf=0
-            )
-            slack[suspects] += (
-                32
-                * eps
-                * (np.abs(params[list(batch.free)]) * np.linalg.norm(slopes, axis=2)).sum(0)
-            )
-    if (change > slack).any():
-        raise ValueError(
-            "the data have been overwritten since the fit, so its residuals are lost; fit a copy "
-            "if the array is to be reused"
-        )
-    values[np.isnan(solution.cost)] = np.nan
-    return values
-
-
-def residuals(outcome: Outcome) -> np.ndarray:
-    data, solution = outcome.problem.data, outcome.solution
-    parts = (
-        (block, checked_residuals(batch, solution.take(block), outcome.settings.single_precision))
-        for block, batch in outcome.batches()
-    )
-    if data.lengths is None:
-        values = np.empty((len(solution), *(2,) * data.is_complex, *data.layout.points))
-        for block, part in parts:
-            values[block] = part.reshape(-1, *values.shape[1:])
-        return _joined(outcome, values)
-    starts, rows, flat = np.cumsum(data.lengths) - data.lengths, [np.zeros(0, int)], [np.zeros(0)]
-    for block, part in parts:
-        part = _joined(outcome, part.reshape(len(part), 2, -1)) if data.is_complex else part
-        fit, point = np.nonzero(
-            np.arange(part.shape[1]) < data.lengths[outcome.select(block), None]
-        )
-        rows.append(starts[outcome.select(block)][fit] + point)
-        flat.append(part[fit, point])
-    order = np.concatenate(rows)
-    return np.concatenate(flat)[
-        np.argsort(order if data.order is None else data.order[order], kind="stable")
-    ]
-
-
 def measurements(outcome: Outcome) -> Measurements:
     data, batch = outcome.problem.data, outcome.batch(slice(0, 1))
-    checked_residuals(batch, outcome.solution, outcome.settings.single_precision)
+    checked_residuals(outcome, slice(0, 1), batch)
     points = data.layout.points if data.lengths is None else (-1,)
     fits = outcome.select(slice(0, 1))
     x = [
         np.array(array if rows is None else np.reshape(rows[fits], points), float)
         for array, rows in zip(data.x.arrays, data.own_x, strict=True)
     ]
-    y = _joined(outcome, batch.used_y().reshape(1, *(2,) * data.is_complex, *points))[0]
-    sigma = (
-        None
-        if batch.sigma is None
-        else np.array(batch.sigma, float).ravel()[: y.size].reshape(y.shape)
-    )
+    y = data.joined(batch.used_y().reshape(1, *data.parts, *points))[0]
+    sigma = batch.sigma
+    if sigma is not None:
+        sigma = np.array(sigma, float).ravel()[: y.size].reshape(y.shape)
     return Measurements(data.x.pack(x), y, sigma, data.x_labels, data.y_label)
 
 
@@ -275,19 +210,15 @@ def path(outcome: Outcome) -> dict[str, np.ndarray]:
         )
     start = start.replace(scale=outcome.batch(slice(0, 1)).scale)
     steps = int(outcome.solution.steps[0])
-    counts = np.unique(
-        np.concatenate(
-            [np.arange(min(steps, 300)), np.geomspace(1, max(steps, 1), 100).astype(int) - 1]
-        )
-    )
+    spaced = np.geomspace(1, max(steps, 1), 100).astype(int) - 1
+    counts = np.union1d(np.arange(min(steps, 300)), spaced)  # a long path is thinned
     settings = outcome.settings._replace(n_fits=1)
     points = [
         pipeline.minimize(start, settings._replace(max_steps=int(count))).params for count in counts
     ]
     visited = np.concatenate([*points, outcome.solution.params], axis=1)
     visited = visited[:, np.append(True, (np.diff(visited) != 0).any(0))]
-    solution = Solution(
-        np.concatenate([np.zeros((Solution.HEAD, visited.shape[1])), visited]), len(visited), 0
-    )
+    head = np.zeros((Solution.HEAD, visited.shape[1]))
+    solution = Solution(np.concatenate([head, visited]), len(visited), 0)
     values = outcome._replace(solution=solution).values()
     return {name: values[name] for name in outcome.problem.model.names}

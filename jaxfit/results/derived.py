@@ -15,12 +15,14 @@ from jaxfit.model.numpy_calls import on_host
 from jaxfit.results.outcome import Outcome
 
 
+def finite_or_zero(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0)
+
+
 def standard_errors(outcome: Outcome) -> dict[str, np.ndarray]:
+    """`(fits,)` by name. That of a fixed parameter is 0, or NaN in a fit that has no result."""
     parameters, solution = outcome.problem.parameters, outcome.solution
-    errors = {
-        parameters.names[index]: row
-        for index, row in zip(parameters.free, solution.stderr, strict=True)
-    }
+    errors = dict(zip(parameters.free_names, solution.stderr, strict=True))
     errors |= {name: derive(outcome, f"`{name}`")[1] for name in parameters.tied}
     return {
         name: errors[name] if name in errors else 0 * solution.params[0]
@@ -32,20 +34,15 @@ def covariance(outcome: Outcome) -> np.ndarray:
     """`(fits, P, P)` over all the model's parameters."""
     names, free = outcome.problem.model.names, outcome.solution.covariance()
     parameters = outcome.problem.parameters
-    places = np.array([names.index(parameters.names[index]) for index in parameters.free])
+    places = np.array([names.index(name) for name in parameters.free_names])
     if np.array_equal(places, np.arange(len(names))):
         return free
-    full = (
-        np.zeros((len(free), len(names), len(names)))
-        + 0 * outcome.solution.params[0][:, None, None]
-    )
+    full = np.zeros((len(free), len(names), len(names)))
+    full += 0 * outcome.solution.params[0][:, None, None]  # NaN for a fit that has no result
     if parameters.tied:
-        slopes = np.stack(
-            [_gradient(outcome, operator.itemgetter(name))[1] for name in names],
-            axis=1,
-        )
+        slopes = np.stack([_gradient(outcome, operator.itemgetter(name))[1] for name in names], 1)
         loose = (np.isinf(outcome.solution.stderr.T)[:, None] & (slopes != 0)).any(2)
-        full += slopes @ np.where(np.isfinite(free), free, 0) @ slopes.transpose(0, 2, 1)
+        full += slopes @ finite_or_zero(free) @ slopes.transpose(0, 2, 1)
         full[loose[:, None] | loose[:, :, None]] = np.nan
         full[loose[:, None] & np.eye(len(names), dtype=bool)] = np.inf
     full[:, places[:, None], places] = free
@@ -53,6 +50,7 @@ def covariance(outcome: Outcome) -> np.ndarray:
 
 
 def derive(outcome: Outcome, quantity: str | Callable[..., Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the standard error, each `(fits,)`."""
     model = outcome.problem.model
     if isinstance(quantity, str):
         formula = Formula(quantity)
@@ -88,15 +86,14 @@ def spread(slopes: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """sqrt(g'Cg) for `slopes` of shape `(fits, m, p)`; infinite if g touches a loose parameter."""
     variances = np.diagonal(covariance, 0, 1, 2)[:, None]
     with np.errstate(all="ignore"):
-        variance = ((slopes @ np.where(np.isfinite(covariance), covariance, 0)) * slopes).sum(2)
-        error = np.where(
-            (np.isinf(variances) & (slopes != 0)).any(2), np.inf, np.sqrt(np.maximum(variance, 0))
-        )
+        variance = ((slopes @ finite_or_zero(covariance)) * slopes).sum(2)
+        error = np.sqrt(np.maximum(variance, 0))
+    error[(np.isinf(variances) & (slopes != 0)).any(2)] = np.inf
     return np.where(np.isnan(variances).any(2), np.nan, error)
 
 
 def _gradient(outcome: Outcome, function: Callable[[Values], Any]) -> tuple[np.ndarray, np.ndarray]:
-    """A function of one fit's named parameters for every fit, and its slope by each free one."""
+    """A function of one fit's named parameters, `(fits,)`, and its slopes, `(fits, p)`."""
     parameters = outcome.problem.parameters
     complete = parameters.completion()
 

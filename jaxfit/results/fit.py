@@ -13,7 +13,8 @@ from jaxfit.engine.batch import Settings, Solution
 from jaxfit.engine.resident import DeviceSolution
 from jaxfit.inputs.problem import Problem
 from jaxfit.model.model import Model
-from jaxfit.results import curves, derived, intervals, report
+from jaxfit.results import curves, derived, intervals, report, residuals
+from jaxfit.results.common import picked
 from jaxfit.results.outcome import Outcome
 from jaxfit.status import Status
 
@@ -59,9 +60,6 @@ class Fit:
     def _by_name(self, values: dict[str, np.ndarray], dtype: Any = None) -> dict[str, Any]:
         return {name: self._shaped(values[name], dtype) for name in self.names}
 
-    def _ratio(self, above: np.ndarray, below: np.ndarray) -> np.ndarray:
-        return np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0)
-
     @cached_property
     def params(self) -> dict[str, Any]:
         """The fitted values by name."""
@@ -96,7 +94,7 @@ class Fit:
     @property
     def mse(self) -> Any:
         """`rss / n_points`."""
-        return self._shaped(self._ratio(self._solution.rss, self._solution.n_points))
+        return self._shaped(_ratio(self._solution.rss, self._solution.n_points))
 
     @property
     def rmse(self) -> Any:
@@ -106,15 +104,14 @@ class Fit:
     @property
     def mae(self) -> Any:
         """The mean absolute residual."""
-        return self._shaped(self._ratio(self._solution.absolute, self._solution.n_points))
+        return self._shaped(_ratio(self._solution.absolute, self._solution.n_points))
 
     @property
     def r2(self) -> Any:
         """The explained share of y's variance. For constant y: 1 if fitted exactly, else 0."""
         rss, tss = self._solution.rss, self._solution.tss
-        return self._shaped(
-            np.where((tss == 0) & (rss == rss), rss == 0, 1 - self._ratio(rss, tss))
-        )
+        constant = (tss == 0) & ~np.isnan(rss)
+        return self._shaped(np.where(constant, rss == 0, 1 - _ratio(rss, tss)))
 
     @property
     def chi2(self) -> Any:
@@ -124,13 +121,10 @@ class Fit:
     @property
     def reduced_chi2(self) -> Any:
         """`chi2 / dof`. In a global fit, both are those of the whole batch."""
-        if (
-            self._outcome.is_global
-            and self._outcome.problem.loss == "squared"
-            and not self._outcome.problem.absolute_sigma
-        ):
+        problem = self._outcome.problem
+        if self._outcome.is_global and problem.loss == "squared" and not problem.absolute_sigma:
             return self._shaped(self._solution.variance)
-        return self._shaped(self._ratio(self._solution.chi2, self._outcome.own_dof()))
+        return self._shaped(_ratio(self._solution.chi2, self._outcome.own_dof()))
 
     @property
     def cost(self) -> Any:
@@ -163,9 +157,8 @@ class Fit:
         """Points used, less the parameters that they determine."""
         solution = self._solution
         faulty = solution.status >= Status.NOT_FINITE
-        return self._shaped(
-            np.where(faulty, solution.n_points - solution.n_free, solution.dof), int
-        )
+        dof = np.where(faulty, solution.n_points - solution.n_free, solution.dof)
+        return self._shaped(dof, int)
 
     @property
     def n_steps(self) -> Any:
@@ -199,16 +192,13 @@ class Fit:
 
         For the groups of a table it is flat, in the order of the table's rows.
         """
-        values = curves.residuals(self._outcome)
+        values = residuals.residuals(self._outcome)
         return self._shaped_like_y(values) if self._outcome.problem.data.lengths is None else values
 
     def _shaped_like_y(self, values: np.ndarray) -> Any:
         layout, shaped = self._outcome.problem.data.layout, self._shaped(values)
-        return (
-            layout.restore(shaped)
-            if self._outcome.fits is None and shaped.ndim == len(layout.shape)
-            else shaped
-        )
+        is_whole = self._outcome.fits is None and shaped.ndim == len(layout.shape)
+        return layout.restore(shaped) if is_whole else shaped
 
     def data(self) -> curves.Measurements:
         """A single fit's `x`, `y` and `sigma`, and their labels. Unused points of y are NaN."""
@@ -229,10 +219,8 @@ class Fit:
             method: "wald" (Student's t times the standard error), "profile" or "bootstrap".
             resamples, seed: of the bootstrap.
         """
-        low, high = map(
-            self._by_name, intervals.intervals(self._outcome, level, method, resamples, seed)
-        )
-        return {name: (low[name], high[name]) for name in self.names}
+        low, high = intervals.intervals(self._outcome, level, method, resamples, seed)
+        return {name: (self._shaped(low[name]), self._shaped(high[name])) for name in self.names}
 
     def band(
         self, x: Any, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
@@ -260,15 +248,14 @@ class Fit:
         """
         solution, parameters = self._solution, self._outcome.problem.parameters
         with jax.enable_x64(True):
-            table = (
-                solution.on_device
-                if isinstance(solution, DeviceSolution)
-                else jax.numpy.asarray(solution.table)
-            )
+            if isinstance(solution, DeviceSolution):
+                table = solution.on_device
+            else:
+                table = jax.numpy.asarray(solution.table)
             view = Solution(table, solution.n_params, solution.n_free)
-            names = [parameters.names[index] for index in parameters.free]
             params = [view.params[index].reshape(self.shape) for index in parameters.free]
             stderr = [row.reshape(self.shape) for row in view.stderr]
+        names = parameters.free_names
         return dict(zip(names, params, strict=True)), dict(zip(names, stderr, strict=True))
 
     def summary(self) -> str:
@@ -299,20 +286,11 @@ class Fit:
             raise TypeError(
                 f"indexing picks fits of a batch; for a parameter, use .params[{key!r}]"
             )
-        # Each axis's index is broadcast, so the cost is that of the selection, not of the batch.
-        grids = np.indices(self.shape, sparse=True)
-        chosen = np.asarray(
-            np.ravel_multi_index([np.broadcast_to(g, self.shape)[key] for g in grids], self.shape)
-        )
+        chosen = np.asarray(np.ravel_multi_index(picked(self.shape, key), self.shape))
         problem, settings, solution, fits = self._outcome
+        fits = chosen if fits is None else np.asarray(fits[chosen])
         groups = None if self.groups is None else self.groups[chosen.ravel()]
-        return Fit(
-            problem,
-            settings,
-            solution.take(chosen.ravel()),
-            chosen if fits is None else np.asarray(fits[chosen]),
-            groups,
-        )
+        return Fit(problem, settings, solution.take(chosen.ravel()), fits, groups)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -330,3 +308,7 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(self.summary())}</pre>"
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.full(len(above), np.nan), where=below > 0)

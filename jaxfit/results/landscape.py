@@ -10,9 +10,10 @@ import numpy as np
 from scipy import special
 
 from jaxfit.engine import pipeline
-from jaxfit.engine.batch import Settings
+from jaxfit.engine.batch import Settings, Solution
 from jaxfit.engine.grids import Axes, Table
 from jaxfit.inputs.problem import Problem
+from jaxfit.results.common import check_level, picked, unused_name
 from jaxfit.status import Status
 
 if TYPE_CHECKING:
@@ -47,26 +48,23 @@ class Landscape:
         cls, problem: Problem, settings: Settings, axes: Axes, table: Table, counts: np.ndarray
     ) -> "Landscape":
         batch, names = problem.data.layout.batch, problem.parameters.names
+        sizes = [len(axes[index]) for index in table.order]
         order = [*range(len(batch)), *(len(batch) + table.order.index(index) for index in axes)]
 
         def on_grid(values: np.ndarray) -> np.ndarray:
             values.reshape(len(counts), -1)[counts == 0] = np.nan
-            shaped = values.reshape(*batch, *(len(axes[index]) for index in table.order)).transpose(
-                order
-            )
+            shaped = values.reshape(*batch, *sizes).transpose(order)
             return shaped.astype(np.float32) if settings.single_precision else shaped
 
-        refitted = zip(
-            problem.parameters.free, () if table.refitted is None else table.refitted, strict=True
-        )
+        refitted = () if table.refitted is None else map(on_grid, table.refitted)
         return cls(
-            {names[index]: values for index, values in axes.items()},
-            on_grid(table.values),
-            {names[index]: on_grid(values) for index, values in refitted},
-            counts.reshape(batch)[()],
-            problem,
-            settings,
-            np.arange(len(counts)).reshape(batch),
+            axes={names[index]: values for index, values in axes.items()},
+            rss=on_grid(table.values),
+            params=dict(zip(problem.parameters.free_names, refitted, strict=True)),
+            n_points=counts.reshape(batch)[()],
+            _problem=problem,
+            _settings=settings,
+            _sets=np.arange(len(counts)).reshape(batch),
         )
 
     @property
@@ -120,9 +118,8 @@ class Landscape:
                 f"minima() is for one data set, and this batch has shape {self.shape}; index it "
                 "first"
             )
-        low = (self.rss == ndimage.minimum_filter(self.rss, 3, mode="nearest")) & np.isfinite(
-            self.rss
-        )
+        lowest_nearby = ndimage.minimum_filter(self.rss, 3, mode="nearest")
+        low = (self.rss == lowest_nearby) & np.isfinite(self.rss)
         plateaus = ndimage.label(low, np.ones((3,) * low.ndim))[0][low]
         places = np.argwhere(low)[np.unique(plateaus, return_index=True)[1]]
         places = places[np.argsort(self.rss[tuple(places.T)], kind="stable")[:_MAX_MINIMA]]
@@ -131,25 +128,13 @@ class Landscape:
         return [{name: float(values[i]) for name, values in points.items()} for i in kept]
 
     def _distinct(self, points: dict[str, np.ndarray]) -> list[int]:
-        names, count = self._problem.parameters.names, len(next(iter(points.values())))
-        batch = self._problem.batch(self._sets.reshape(1)).repeated(count)
-        batch = batch.replace(params=np.array(batch.params), bounds=batch.open_bounds(), missing=())
-        batch.free = tuple(sorted(map(names.index, points)))
-        for name, values in points.items():
-            batch.params[names.index(name)] = values
-        for name, values in self.axes.items():
-            batch.bounds[:, names.index(name)] = [[values.min()], [values.max()]]  # type: ignore[index]
-        ends = pipeline.minimize(
-            batch, self._settings._replace(n_fits=count, single_precision=False)
-        )
-        cells = np.array(
-            [
-                np.interp(ends.params[names.index(n)], np.sort(v), np.arange(len(v)))
-                for n, v in self.axes.items()
-            ]
-        )
+        """The first of each set of `points` from which fits descend to within one grid cell."""
+        ends, names = self._descend(points), self._problem.parameters.names
+        cells = np.empty((len(self.axes), len(ends)))
+        for row, (name, values) in zip(cells, self.axes.items(), strict=True):
+            row[:] = np.interp(ends.params[names.index(name)], np.sort(values), range(len(values)))
         kept: list[int] = []
-        for i in range(count):
+        for i in range(len(ends)):
             same = (np.abs(cells[:, kept] - cells[:, i, None]) < 1).all(0)
             if ends.status[i] == Status.UNDETERMINED:  # a flat valley is one minimum
                 same |= np.isclose(ends.cost[kept], ends.cost[i], 1e-9, 0)
@@ -157,22 +142,35 @@ class Landscape:
                 kept.append(i)
         return kept
 
+    def _descend(self, points: dict[str, np.ndarray]) -> Solution:
+        """A fit from each of `points`, within the grid."""
+        names, count = self._problem.parameters.names, len(next(iter(points.values())))
+        batch = self._problem.batch(self._sets.reshape(1)).repeated(count)
+        params, bounds = np.array(batch.params), batch.open_bounds()
+        for name, values in points.items():
+            params[names.index(name)] = values
+        for name, values in self.axes.items():
+            bounds[:, names.index(name)] = [[values.min()], [values.max()]]
+        free = tuple(sorted(map(names.index, points)))
+        batch = batch.replace(params=params, free=free, bounds=bounds, missing=())
+        return pipeline.minimize(
+            batch, self._settings._replace(n_fits=count, single_precision=False)
+        )
+
     def threshold(self, level: float = 0.95, dimensions: int | None = None) -> Any:
         """The `rss` that bounds the joint confidence region of `dimensions` parameters.
 
         By default that is all the grid's. It is measured from the lowest grid point.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level!r}")
+        check_level(level)
         count = dimensions or len(self.axes)
         lowest = self.rss.min(tuple(range(len(self.shape), self.rss.ndim)))
         if self._problem.absolute_sigma:
             return lowest + special.chdtri(count, 1 - level)
         dof = self.n_points - len(self.axes) - len(self.params)
         safe = np.maximum(dof, 1)
-        return np.where(
-            dof > 0, lowest * (1 + count / safe * special.fdtri(count, safe, level)), np.inf
-        )[()]
+        factor = 1 + count / safe * special.fdtri(count, safe, level)
+        return np.where(dof > 0, lowest * factor, np.inf)[()]
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Draw a curve, a contour map or pairwise views, as suits the grid. Returns the axes."""
@@ -182,10 +180,11 @@ class Landscape:
 
     def _variables(self) -> dict[str, np.ndarray]:
         taken = {*self.axes, *self.params}
-        return {
-            ("fit_" + name if name in taken else name): getattr(self, name)
-            for name in ("rss", "rmse")
-        } | self.params
+        metrics = {unused_name(name, taken): getattr(self, name) for name in ("rss", "rmse")}
+        return metrics | self.params
+
+    def _batch_axes(self) -> dict[str, np.ndarray]:
+        return {f"dim_{axis}": np.arange(size) for axis, size in enumerate(self.shape)}
 
     def to_xarray(self) -> "xr.Dataset":
         """`rss`, `rmse` and the refitted parameters, with the grid as coordinates."""
@@ -195,18 +194,15 @@ class Landscape:
             raise ImportError(
                 "to_xarray() needs xarray; install jaxfit with its xarray extra"
             ) from None
-        dims = [*(f"dim_{axis}" for axis in range(len(self.shape))), *self.axes]
-        return xr.Dataset(
-            {name: (dims, values) for name, values in self._variables().items()}, self.axes
-        )
+        dims = [*self._batch_axes(), *self.axes]
+        variables = {name: (dims, values) for name, values in self._variables().items()}
+        return xr.Dataset(variables, self.axes)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """One row for each grid point of each data set."""
         import pandas as pd
 
-        levels = {
-            f"dim_{axis}": np.arange(size) for axis, size in enumerate(self.shape)
-        } | self.axes
+        levels = self._batch_axes() | self.axes
         grids = np.meshgrid(*levels.values(), indexing="ij", copy=False)
         columns = dict(zip(levels, grids, strict=True)) | self._variables()
         return pd.DataFrame({name: values.ravel() for name, values in columns.items()})
@@ -214,10 +210,7 @@ class Landscape:
     def __getitem__(self, key: Any) -> "Landscape":
         if not self.shape:
             raise TypeError("indexing picks data sets of a batch; for a grid point, index .rss")
-        sets = np.asarray(self._sets[key])
-        index = tuple(
-            np.broadcast_to(grid, self.shape)[key] for grid in np.indices(self.shape, sparse=True)
-        )
+        sets, index = np.asarray(self._sets[key]), picked(self.shape, key)
         params = {name: values[index] for name, values in self.params.items()}
         return dataclasses.replace(
             self, rss=self.rss[index], params=params, n_points=self.n_points[index], _sets=sets

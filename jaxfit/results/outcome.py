@@ -9,6 +9,7 @@ from scipy.special import ndtri, stdtrit
 from jaxfit.engine.batch import Batch, Selection, Settings, Solution
 from jaxfit.inputs.problem import Problem
 from jaxfit.model.numpy_calls import on_host
+from jaxfit.results.common import check_level
 from jaxfit.solvers.objectives import SHAPES
 
 
@@ -24,9 +25,8 @@ class Outcome(NamedTuple):
 
     @property
     def noise_is_known(self) -> bool:
-        return self.problem.loss == "poisson" or (
-            self.problem.absolute_sigma and self.problem.loss == "squared"
-        )
+        loss = self.problem.loss
+        return loss == "poisson" or (loss == "squared" and self.problem.absolute_sigma)
 
     def select(self, block: Selection) -> Selection:
         """The problem's fits at these positions of the solution."""
@@ -59,37 +59,30 @@ class Outcome(NamedTuple):
         return {name: np.asarray(value) + 0 * params[0] for name, value in values.items()}
 
     def limits(self) -> np.ndarray:
-        """`(2, P, fits)`: the bounds, infinite where there are none."""
+        """`(2, P, fits)`: the bounds, infinite if there are none; in float32, rounded inwards."""
         count = len(self.solution)
         limits = self.problem.parameters.limits(self.select(slice(0, count)), count)
-        open_ = np.broadcast_to(
-            np.array([-np.inf, np.inf])[:, None, None], (2, *self.solution.params.shape)
-        )
-        if limits is not None and self.settings.single_precision:  # rounded inwards
-            with np.errstate(over="ignore"):
-                rounded = limits.astype(np.float32)
-            outside = np.stack([rounded[0] < limits[0], rounded[1] > limits[1]])
-            return np.where(outside, np.nextafter(rounded, rounded[::-1]), rounded)
-        return open_ if limits is None else limits
+        if limits is None:
+            open_ends = np.array([-np.inf, np.inf])[:, None, None]
+            return np.broadcast_to(open_ends, (2, *self.solution.params.shape))
+        if not self.settings.single_precision:
+            return limits
+        with np.errstate(over="ignore"):
+            rounded = limits.astype(np.float32)
+        outside = np.stack([rounded[0] < limits[0], rounded[1] > limits[1]])
+        return np.where(outside, np.nextafter(rounded, rounded[::-1]), rounded)
 
     def at_bound(self) -> dict[str, np.ndarray]:
         (lower, upper), params = self.limits(), self.solution.params
-        touching = dict(
-            zip(self.problem.parameters.names, (params <= lower) | (params >= upper), strict=True)
-        )
-        return {
-            name: touching.get(name, np.zeros(params.shape[1], bool))
-            for name in self.problem.model.names
-        }
+        touching = (params <= lower) | (params >= upper)
+        tied = {name: np.zeros(params.shape[1], bool) for name in self.problem.parameters.tied}
+        return dict(zip(self.problem.parameters.names, touching, strict=True)) | tied
 
     def own_dof(self) -> np.ndarray:
         """Each fit's own degrees of freedom, where `dof` is that of a whole global fit."""
-        solution = self.solution
-        return (
-            solution.n_points - solution.n_free + self.problem.parameters.n_shared
-            if self.is_global
-            else solution.dof
-        )
+        if not self.is_global:
+            return self.solution.dof
+        return self.solution.n_points - self.solution.n_free + self.problem.parameters.n_shared
 
     def misfit(self) -> np.ndarray:
         """Minus twice the log-likelihood, up to a constant."""
@@ -101,12 +94,10 @@ class Outcome(NamedTuple):
 
     def quantile(self, level: Any) -> np.ndarray:
         """How many standard errors a two-sided interval spans on each side."""
-        if not isinstance(level, float | np.floating) or not 0 < level < 1:
-            raise ValueError(f"level is a probability between 0 and 1, such as 0.95, not {level!r}")
+        check_level(level)
         dof = self.solution.dof
         if self.noise_is_known:
             return np.full(len(dof), ndtri((1 + level) / 2))
         distinct, which = np.unique(dof, return_inverse=True)
-        return np.where(distinct > 0, stdtrit(np.maximum(distinct, 1), (1 + level) / 2), np.inf)[
-            which
-        ]
+        widths = np.where(distinct > 0, stdtrit(np.maximum(distinct, 1), (1 + level) / 2), np.inf)
+        return widths[which]

@@ -1,13 +1,12 @@
 """A `Fit` in words and in tables."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.results.curves import checked_residuals
-from jaxfit.results.outcome import Outcome
+from jaxfit.results.common import unused_name
+from jaxfit.results.residuals import patterned
 from jaxfit.status import Status
 
 if TYPE_CHECKING:
@@ -16,20 +15,9 @@ if TYPE_CHECKING:
     from jaxfit.results.fit import Fit
 
 METRICS = (
-    "rss",
-    "rmse",
-    "mae",
-    "r2",
-    "chi2",
-    "reduced_chi2",
-    "aic",
-    "bic",
-    "n_points",
-    "dof",
-    "n_steps",
-)
+    "rss", "rmse", "mae", "r2", "chi2", "reduced_chi2", "aic", "bic", "n_points", "dof", "n_steps",
+)  # fmt: skip
 _SAMPLE = 200  # fits of a batch whose residuals the summary looks at
-_MAX_POINTS = 1 << 22
 _PATTERN = "A wrong model or a local minimum is likely: plot it, or try starts=20."
 
 
@@ -61,25 +49,20 @@ def _of_single(fit: "Fit") -> list[str]:
     if fit.status >= Status.NOT_FINITE:
         return lines
     rows = [("", "value", "stderr", "")]
-    rows += [
-        (
-            name,
-            _precise(fit.params[name], fit.stderr[name]),
-            f"{fit.stderr[name]:.4g}",
-            _role(fit, name) or ("at bound" if fit.at_bound[name] else ""),
-        )
-        for name in fit.names
-    ]
+    for name in fit.names:
+        value, error = fit.params[name], fit.stderr[name]
+        note = _role(fit, name) or ("at bound" if fit.at_bound[name] else "")
+        rows.append((name, _precise(value, error), f"{error:.4g}", note))
     for name in fit.model.derived:
         value, error = fit.derive(f"`{name}`")
         rows.append((name, _precise(value, error), f"{error:.4g}", "derived"))
     metrics = ["rss", "rmse", "r2"] + ["chi2", "reduced_chi2"] * (problem.data.sigma is not None)
-    lines += [
-        "",
-        *_aligned(rows),
-        "",
-        "  ".join(f"{name} {getattr(fit, name):.7g}" for name in metrics) + f"  dof {fit.dof}",
-    ]
+    scores = [f"{name} {getattr(fit, name):.7g}" for name in metrics] + [f"dof {fit.dof}"]
+    return [*lines, "", *_aligned(rows), "", "  ".join(scores), *_doubts(fit)]
+
+
+def _doubts(fit: "Fit") -> list[str]:
+    lines = []
     if bound := [name for name in fit.names if fit.at_bound[name]]:
         lines.append(
             f"On a bound: {', '.join(bound)}. Standard errors take no account of bounds; profile "
@@ -90,7 +73,7 @@ def _of_single(fit: "Fit") -> list[str]:
             "No degrees of freedom are left, so the errors are unknown. Add points, or give "
             "sigma with absolute_sigma=True."
         )
-    if _patterned(fit._outcome).any():
+    if patterned(fit._outcome).any():
         lines.append(f"The residuals are not noise: neighbouring ones agree. {_PATTERN}")
     return lines
 
@@ -118,9 +101,9 @@ def _of_batch(fit: "Fit") -> list[str]:
     lines += ["", *_aligned(rows)]
     successes = np.flatnonzero(good)
     sample = successes[np.unique(np.linspace(0, len(successes) - 1, _SAMPLE).astype(int))]
-    if (patterned := _patterned(fit._outcome.take(sample))).any():
+    if (flags := patterned(fit._outcome.take(sample))).any():
         lines.append(
-            f"In {patterned.sum()} of {len(sample)} fits looked at, the residuals are not noise. "
+            f"In {flags.sum()} of {len(sample)} fits looked at, the residuals are not noise. "
             f"{_PATTERN}"
         )
     return lines
@@ -138,72 +121,36 @@ def _role(fit: "Fit", name: str) -> str:
     index = parameters.names.index(name)
     if index not in parameters.free:
         return "fixed"
-    return (
-        "shared" if index in parameters.free[len(parameters.free) - parameters.n_shared :] else ""
-    )
+    return "shared" if index in parameters.shared else ""
 
 
 def _precise(value: float, error: float) -> str:
     """Seven digits, or more if the error is smaller than those would show."""
-    needed = (
-        np.log10(abs(value) / error) + 3
-        if value and 0 < error < np.inf and np.isfinite(value)
-        else 0
-    )
-    return f"{value:#.{int(np.clip(needed, 7, 15))}g}".rstrip(".")
+    digits = 7
+    if value and np.isfinite(value) and 0 < error < np.inf:
+        digits = int(np.clip(np.log10(abs(value) / error) + 3, 7, 15))
+    return f"{value:#.{digits}g}".rstrip(".")
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each row is a name, numbers that align to the right, and a note."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            [row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]
-        ).rstrip()
-        for row in rows
-    ]
-
-
-def _patterned(outcome: Outcome) -> np.ndarray:
-    """Whether neighbouring residuals agree far more than noise would let them (Durbin-Watson)."""
-    flags = np.zeros(len(outcome.solution), bool)
-    if outcome.solution.n_points.sum() > _MAX_POINTS:
-        return flags
-    # Data that are gone or overwritten cannot be looked at, but the rest of the summary stands.
-    with contextlib.suppress(ValueError), np.errstate(all="ignore"):
-        for block, batch in outcome.batches():
-            solution = outcome.solution.take(block)
-            residuals = checked_residuals(batch, solution, outcome.settings.single_precision)
-            residuals /= 1 if batch.sigma is None else batch.sigma
-            keys = np.broadcast_to(
-                batch.x[0] if len(batch.x) == 1 and not outcome.problem.data.is_complex else 0.0,
-                residuals.shape,
-            )
-            order = np.argsort(np.where(np.isnan(residuals), np.inf, keys), axis=1, kind="stable")
-            residuals = np.take_along_axis(residuals, order, 1)
-            agreement = 1 - np.nansum(np.diff(residuals) ** 2, 1) / (2 * np.nansum(residuals**2, 1))
-            threshold = np.clip(3.8 / np.sqrt(solution.n_points), 0.2, 0.75)
-            flags[block] = (
-                (agreement > threshold)
-                & (solution.n_points >= 16)
-                & (solution.rss > 1e-20 * solution.tss)
-                & (solution.tss > 0)
-            )
-    return flags
+    lines = []
+    for name, *numbers, note in rows:
+        cells = [name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), note]
+        lines.append("  ".join(cells).rstrip())
+    return lines
 
 
 def columns(fit: "Fit") -> dict[str, Any]:
-    """Every result by name. A metric that a parameter's name would hide gets the prefix `fit_`."""
+    """Every result by name; the status and the success come last."""
     result = {}
     for name in fit.names:
         result[name] = fit.params[name]
-        result[_unused(f"{name}_stderr", fit.names)] = fit.stderr[name]
+        result[unused_name(f"{name}_stderr", fit.names)] = fit.stderr[name]
     for name in (*METRICS, "status", "success"):
-        result[_unused(name, result)] = getattr(fit, name)
+        result[unused_name(name, result)] = getattr(fit, name)
     return result
-
-
-def _unused(name: str, taken: Any) -> str:
-    return _unused("fit_" + name, taken) if name in taken else name
 
 
 def table(fit: "Fit") -> "pd.DataFrame":
