@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxfit.engine.batch import Selection
 from jaxfit.inputs.data import numeric
-from jaxfit.model.formula import Formula
-from jaxfit.model.model import FormulaFunction, Model
+from jaxfit.model.formula import Formula, FormulaFunction
+from jaxfit.model.model import Model
 
 _OPEN = (-np.inf, np.inf)
 

@@ -98,18 +98,13 @@ def output_given(program: Program, values: dict[int, Any], slots: Sequence[int])
     ops = [op for op in program.ops if not moving.isdisjoint(op.inputs)]
 
     def bind(op: Op, *operands: Any) -> Any:
-        kinds = [program.types[slot].dtype.kind for slot in op.inputs]
-        paths = {
-            s for s, kind in zip(op.inputs, kinds, strict=True) if s in moving and kind in "fc"
-        }
+        kinds = {slot: program.types[slot].dtype.kind for slot in op.inputs}
+        paths = {slot for slot, kind in kinds.items() if slot in moving and kind in "fc"}
         if len(paths) > 1:
             pairs = zip(op.inputs, operands, strict=True)
             operands = tuple(_repaired(v) if slot in paths else v for slot, v in pairs)
-        if (
-            op.primitive.name in _RULES
-            and set(kinds) == {"f"}
-            and len({v.dtype for v in operands}) == 1
-        ):
+        is_real = set(kinds.values()) == {"f"}
+        if op.primitive.name in _RULES and is_real and len({v.dtype for v in operands}) == 1:
             return _RULES[op.primitive.name](*operands)
         return op.bind(*operands)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.model.model import FormulaFunction
+from jaxfit.model.formula import FormulaFunction
 
 _MAX_DEPTH = 24
 _MAX_BYTES = 1 << 16

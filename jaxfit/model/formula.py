@@ -7,9 +7,11 @@ import math
 import operator
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy import special
 
 from jaxfit.model.special import bessel_j, dawsn, erfcx, voigt_fwhm, voigt_profile, wofz
@@ -80,7 +82,7 @@ class Formula:
             )
         self.text = text
         self._words: list[str] = []
-        self._names: dict[str, None] = {}
+        self._names: dict[str, None] = {}  # an ordered set
         source = _TOKEN.sub(self._placeholder, text).replace("^", "**")
         try:
             parsed = ast.parse(" ".join(source.split()), mode="eval").body
@@ -119,7 +121,10 @@ class Formula:
                 return self._fold(operator.mul, [number, 1.0])
             case ast.Name(id=placeholder):
                 name = self._words[int(placeholder[1:])]
-                return math.pi if name == "pi" else self._names.setdefault(name) or name
+                if name == "pi":
+                    return math.pi
+                self._names[name] = None
+                return name
             case ast.Call(func=ast.Name(id=placeholder), args=operands, keywords=[]):
                 function = self._function(self._words[int(placeholder[1:])], len(operands))
                 return (function, *(self._build(each, depth + 1) for each in operands))
@@ -170,3 +175,47 @@ def _evaluate(tree: _Tree, values: Mapping[str, Any]) -> Any:
     if isinstance(tree, tuple):
         return tree[0](*(_evaluate(each, values) for each in tree[1:]))
     return tree
+
+
+@dataclass(frozen=True)
+class FormulaFunction:
+    """A formula as `f(x, *parameters)`."""
+
+    formula: Formula
+    variables: tuple[str, ...]
+    names: tuple[str, ...]
+
+    def __call__(self, x: Any, *values: Any) -> Any:
+        count = len(self.variables)
+        predictors = x if isinstance(x, tuple) or (count > 1 and np.ndim(x) > 1) else (x,)
+        if len(predictors) != count:
+            raise ValueError(
+                f"the formula's predictors are {', '.join(self.variables)}, but x holds "
+                f"{len(predictors)}; pass several as a tuple, and call them x1, x2, ..."
+            )
+        names = self.variables + self.names
+        return self.formula(dict(zip(names, (*predictors, *values), strict=True)))
+
+
+@functools.lru_cache(maxsize=256)
+def formula_function(
+    text: str, variables: tuple[str, ...], order: tuple[str, ...]
+) -> FormulaFunction:
+    """With no `variables` they are x, or x1, x2, ...; with no `order`, the names keep theirs."""
+    formula = Formula(text)
+    if not variables:
+        numbered = [int(name[1:]) for name in formula.names if re.fullmatch(r"x[1-9]\d?", name)]
+        several = numbered and "x" not in formula.names
+        variables = tuple(f"x{i + 1}" for i in range(max(numbered))) if several else ("x",)
+    names = tuple(name for name in formula.names if name not in variables)
+    if len(names) > 1 and len(names) == len(formula.names):
+        raise ValueError(
+            f"the formula {text!r} does not use its variable, {' or '.join(variables)}; "
+            f"give that name to the one of {', '.join(names)} that is the predictor"
+        )
+    if order and sorted(order) != sorted(names):
+        raise ValueError(
+            f"names holds {', '.join(order)}; list each of the formula's parameters once: "
+            f"{', '.join(names)}"
+        )
+    return FormulaFunction(formula, variables, order or names)

@@ -32,9 +32,8 @@ def inline_curve(
     """The curve, and the arrays that it reads: x and all that it captures, traced or not."""
 
     def call(arrays: Any, values: Any) -> Array:
-        return checked_output(
-            jnp.asarray(with_stand_ins(function)(x.pack(arrays), *values)), x, shape, params.dtype
-        )
+        output = with_stand_ins(function)(x.pack(arrays), *values)
+        return checked_output(jnp.asarray(output), x, shape, params.dtype)
 
     try:
         with numpy_on_tracers():
@@ -43,21 +42,17 @@ def inline_curve(
         filename, line, source = failing_line(error)
         raise TypeError(
             f"JAX cannot trace the model at {filename}:{line}, `{source}`; inside jit, grad or "
-            "vmap "
-            "it must use numpy or jax.numpy functions, and where() in place of if"
+            "vmap it must use numpy or jax.numpy functions, and where() in place of if"
         ) from error
     arrays: list[Any] = [*map(jnp.asarray, closed.consts), *x.arrays]
     count = len(closed.consts)
-    opened = jax.make_jaxpr(lambda *a: jax.core.eval_jaxpr(closed.jaxpr, a[:count], *a[count:]))(
-        *arrays, *params
-    )
-    curve = WholeCurve(
-        (False,) * len(arrays),
-        float(jnp.finfo(params.dtype).eps),
-        int(np.prod(shape)),
-        flatten(opened),
-    )
-    return curve, arrays
+
+    def opened(*inputs: Any) -> Any:  # takes what the model captured as inputs too
+        return jax.core.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:])
+
+    program = flatten(jax.make_jaxpr(opened)(*arrays, *params))
+    resolution = float(jnp.finfo(params.dtype).eps)
+    return WholeCurve((False,) * len(arrays), resolution, int(np.prod(shape)), program), arrays
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -71,17 +66,15 @@ def _values_jvp(curve: WholeCurve, primals: Any, tangents: Any) -> tuple[Array, 
     (arrays, params), (moves, move) = primals, tangents
     free = () if isinstance(move, SymbolicZero) else range(len(params))
     value, *columns = curve.at(NO_NUMBERS, list(params), free)(arrays)
-    change = sum(
-        (finite_or_zero(column) * move[j] for j, column in enumerate(columns)),
-        jnp.zeros_like(value),
-    )
+    change = jnp.zeros_like(value)
+    for index, column in enumerate(columns):
+        change += finite_or_zero(column) * move[index]
     moving = {i: each for i, each in enumerate(moves) if not isinstance(each, SymbolicZero)}
     if moving:
 
         def through_arrays(changed: dict[int, Array]) -> Array:
-            return curve.at(NO_NUMBERS, list(params), ())(
-                [changed.get(i, a) for i, a in enumerate(arrays)]
-            )[0]
+            inputs = [changed.get(i, array) for i, array in enumerate(arrays)]
+            return curve.at(NO_NUMBERS, list(params), ())(inputs)[0]
 
         change += jax.jvp(through_arrays, ({i: arrays[i] for i in moving},), (moving,))[1]
     return value, change

@@ -1,23 +1,19 @@
 """`Model`: a function of x and named parameters, and the ways to make and combine one."""
 
 import copy
-import functools
-import inspect
-import numbers
 import operator
 import pickle
-import re
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import jax
 import numpy as np
 
-from jaxfit.model.formula import Formula
+from jaxfit.model.formula import Formula, formula_function
 from jaxfit.model.numpy_calls import numpy_on_tracers, on_host
+from jaxfit.model.signature import UncountedError, read_signature
 
 Values = dict[str, Any]
 
@@ -60,12 +56,12 @@ class Model:
         if isinstance(definition, Model):
             vars(self).update(vars(definition))
         elif isinstance(definition, str):
-            parsed = _formula_function(definition, tuple(variables or ()), tuple(names or ()))
+            parsed = formula_function(definition, tuple(variables or ()), tuple(names or ()))
             self.function, self.names = parsed, parsed.names
             self.label = self.formula = definition
             self.kind = definition, parsed.variables, parsed.names
         elif callable(definition):
-            self.function, self.names, self.defaults = _read_signature(definition, names)
+            self.function, self.names, self.defaults = read_signature(definition, names)
             name = getattr(getattr(definition, "func", definition), "__name__", "model")
             self.label = "model" if name == "<lambda>" else name
             self.kind = definition if isinstance(definition, types.FunctionType) else object()
@@ -194,18 +190,23 @@ def as_model(model: ModelLike, *examples: Any) -> Model:
         return model
     try:
         return Model(model)
-    except _UncountedError as error:
-        names: list[str] = []
-        for example in examples:
-            if isinstance(example, Mapping):
-                names += [name for name in example if name not in names]
-            elif example is not None and not names:
-                count = np.shape(example)[-1] if np.ndim(example) else 1
-                names = [*error.leading, *(f"p{i}" for i in range(count - len(error.leading)))]
-                break
+    except UncountedError as error:
+        names = _names_from(examples, error.leading)
         if not names:
             raise
         return Model(model, names=[*error.leading, *(n for n in names if n not in error.leading)])
+
+
+def _names_from(examples: Sequence[Any], leading: Sequence[str]) -> list[str]:
+    """The keys of the dicts; or if an array comes first, p0, p1, ... after the `leading` names."""
+    names: list[str] = []
+    for example in examples:
+        if isinstance(example, Mapping):
+            names += [name for name in example if name not in names]
+        elif example is not None and not names:
+            count = np.shape(example)[-1] if np.ndim(example) else 1
+            return [*leading, *(f"p{i}" for i in range(count - len(leading)))]
+    return names
 
 
 def _in_float64(value: Any) -> Any:
@@ -214,107 +215,6 @@ def _in_float64(value: Any) -> Any:
     array = np.asarray(value)
     numeric = array.dtype.kind in "biufc"
     return array.astype(np.promote_types(array.dtype, np.float64))[()] if numeric else value
-
-
-class _UncountedError(ValueError):
-    """A function takes *args, and nothing says how many."""
-
-    leading: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class FormulaFunction:
-    """A formula as `f(x, *parameters)`."""
-
-    formula: Formula
-    variables: tuple[str, ...]
-    names: tuple[str, ...]
-
-    def __call__(self, x: Any, *values: Any) -> Any:
-        count = len(self.variables)
-        predictors = x if isinstance(x, tuple) or (count > 1 and np.ndim(x) > 1) else (x,)
-        if len(predictors) != count:
-            raise ValueError(
-                f"the formula's predictors are {', '.join(self.variables)}, but x holds "
-                f"{len(predictors)}; pass several as a tuple, and call them x1, x2, ..."
-            )
-        names = self.variables + self.names
-        return self.formula(dict(zip(names, (*predictors, *values), strict=True)))
-
-
-@functools.lru_cache(maxsize=256)
-def _formula_function(
-    text: str, variables: tuple[str, ...], order: tuple[str, ...]
-) -> FormulaFunction:
-    formula = Formula(text)
-    if not variables:
-        numbered = [int(name[1:]) for name in formula.names if re.fullmatch(r"x[1-9]\d?", name)]
-        several = numbered and "x" not in formula.names
-        variables = tuple(f"x{i + 1}" for i in range(max(numbered))) if several else ("x",)
-    names = tuple(name for name in formula.names if name not in variables)
-    if len(names) > 1 and len(names) == len(formula.names):
-        raise ValueError(
-            f"the formula {text!r} does not use its variable, {' or '.join(variables)}; "
-            f"give that name to the one of {', '.join(names)} that is the predictor"
-        )
-    if order and sorted(order) != sorted(names):
-        raise ValueError(
-            f"names holds {', '.join(order)}; list each of the formula's parameters once: "
-            f"{', '.join(names)}"
-        )
-    return FormulaFunction(formula, variables, order or names)
-
-
-def _read_signature(
-    function: Callable[..., Any], given: Sequence[str] | None
-) -> tuple[Callable[..., Any], tuple[str, ...], dict[str, float]]:
-    """The function with positional parameters, their names, and their default values."""
-    if hasattr(function, "lower") and hasattr(function, "__wrapped__"):
-        function = function.__wrapped__  # jax.jit would answer from its own, maybe stale, trace
-    # `partial` makes every argument after a settled one keyword-only, so ask the function beneath.
-    signature, options = inspect.signature(getattr(function, "pyfunc", function)), set()
-    declared = signature
-    if isinstance(function, functools.partial):
-        declared, options = inspect.signature(function.func), set(function.keywords)
-    options |= {
-        name for name, each in declared.parameters.items() if each.kind is each.KEYWORD_ONLY
-    }
-    names: list[str] = []
-    keywords: list[str] = []
-    defaults: dict[str, float] = {}
-    skipped = False
-    for place, each in enumerate(signature.parameters.values()):
-        if not place and each.kind is not each.VAR_POSITIONAL:
-            continue  # x
-        if each.kind is each.VAR_POSITIONAL:
-            if given is None:
-                error = _UncountedError(
-                    "the model takes *args, so its parameters cannot be counted; "
-                    "give p0, or use jaxfit.Model(function, names=[...])"
-                )
-                error.leading = names
-                raise error
-            return function, tuple(given), defaults
-        has_default = each.default is not each.empty
-        numeric = isinstance(each.default, numbers.Real) and not isinstance(each.default, bool)
-        if each.kind is each.VAR_KEYWORD or (has_default and (each.name in options or not numeric)):
-            skipped = True
-            continue
-        names.append(each.name)
-        if skipped or each.kind is each.KEYWORD_ONLY:
-            keywords.append(each.name)
-        if has_default:
-            defaults[each.name] = float(each.default)
-    if given is not None and list(given) != names:
-        raise ValueError(f"names is for f(x, *p); this function names its own: {', '.join(names)}")
-    if not keywords:
-        return function, tuple(names), defaults
-    count, by_keyword = len(names) - len(keywords), tuple(keywords)
-
-    def positional(x: Any, *values: Any) -> Any:
-        return function(x, *values[:count], **dict(zip(by_keyword, values[count:], strict=True)))
-
-    return positional, tuple(names), defaults
 
 
 def _combine(join: Callable[..., Any], symbol: str, left: Model, other: ModelLike) -> Model:

@@ -84,16 +84,17 @@ class Program:
     def is_pointwise(self, shape: tuple[int, ...]) -> bool:
         """Whether each of the `shape` points of the outputs depends on that point alone."""
         slots = [*self.inputs, *self.constants, *(s for op in self.ops for s in op.outputs)]
-        return all(_broadcasts(self.types[slot].shape, shape) for slot in slots) and all(
-            (op.primitive.name in ELEMENTWISE and not self._splits_words(op))
-            or self.only_broadcasts(op)
-            or (op.primitive.name in CUSTOM_CALLS and _body(op).is_pointwise(shape))
-            for op in self.ops
-        )
+        if not all(_broadcasts(self.types[slot].shape, shape) for slot in slots):
+            return False
+        return all(self._keeps_points_apart(op, shape) for op in self.ops)
 
-    def _splits_words(self, op: Op) -> bool:
-        sizes = {self.types[slot].dtype.itemsize for slot in (*op.inputs, *op.outputs)}
-        return op.primitive.name == "bitcast_convert_type" and len(sizes) > 1
+    def _keeps_points_apart(self, op: Op, shape: tuple[int, ...]) -> bool:
+        name = op.primitive.name
+        if name in CUSTOM_CALLS:
+            return flatten(op.params["call_jaxpr"]).is_pointwise(shape)
+        if name == "bitcast_convert_type":  # to another width, it splits or joins values
+            return len({self.types[s].dtype.itemsize for s in (*op.inputs, *op.outputs)}) == 1
+        return name in ELEMENTWISE or self.only_broadcasts(op)
 
     def only_broadcasts(self, op: Op) -> bool:
         """Whether `op` does nothing that NumPy's broadcasting would not do without it."""
@@ -118,80 +119,89 @@ def run(ops: Sequence[Op], values: dict[int, Any], bind: Callable[..., Any] = Op
 
 def flatten(closed: Any, inline: Collection[str] = CALLS, merge: bool = False) -> Program:
     """A jaxpr with its `inline` calls opened and dead code dropped; `merge` shares equal work."""
-    types: list[jax.ShapeDtypeStruct] = []
-    constants: dict[int, np.ndarray] = {}
-    ops: list[Op] = []
-    seen: dict[Hashable, tuple[int, ...]] = {}
+    builder = _Builder(inline, merge)
+    inputs = tuple(builder.slot(var.aval) for var in getattr(closed, "jaxpr", closed).invars)
+    outputs = builder.walk(closed, inputs)
+    live, kept = set(outputs), []
+    for op in reversed(builder.ops):
+        if not live.isdisjoint(op.outputs):
+            live.update(op.inputs)
+            kept.append(op)
+    constants = {slot: value for slot, value in builder.constants.items() if slot in live}
+    return Program(inputs, kept[::-1], outputs, constants, builder.types)
 
-    def slot(like: Any) -> int:
-        types.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
-        return len(types) - 1
 
-    def constant(value: Any, dtype: Any) -> int:
-        array = np.array(value, dtype)  # a copy: the caller may overwrite the original
-        key = _key(array, True) if merge else len(types)
-        if key not in seen:
-            seen[key] = (slot(array),)
-            constants[seen[key][0]] = array
-        return seen[key][0]
+class _Builder:
+    """A program as it is being written. Each method returns the slots of its results."""
 
-    def emit(primitive: Any, params: Any, inputs: tuple[int, ...], avals: Any) -> tuple[int, ...]:
-        known = [constants.get(each) for each in inputs]
-        if primitive.name == "convert_element_type":
-            if types[inputs[0]].dtype == avals[0].dtype:
-                return inputs
-            if known[0] is not None and np.can_cast(known[0].dtype, avals[0].dtype):
-                return (constant(known[0], avals[0].dtype),)
-        if primitive.name == "pow" and known[1] is not None and known[1].ndim == 0:
-            # Small whole and half powers need no logarithm, and whole ones allow a negative base.
-            twice = 2 * known[1].item()
-            if twice in range(-32, 33):
-                if twice % 2:
-                    inputs = emit(lax.sqrt_p, {"accuracy": None}, inputs[:1], avals)
-                whole = int(twice if twice % 2 else twice / 2)
-                return emit(lax.integer_pow_p, {"y": whole}, inputs[:1], avals)
-        op = Op(primitive, params, inputs, ())
-        key = (primitive, _params_key(op, True), inputs) if merge else len(types)
-        if key not in seen:
-            seen[key] = tuple(slot(aval) for aval in avals)
-            ops.append(op._replace(outputs=seen[key]))
-        return seen[key]
+    def __init__(self, inline: Collection[str], merge: bool) -> None:
+        self.inline, self.merge = inline, merge
+        self.types: list[jax.ShapeDtypeStruct] = []
+        self.constants: dict[int, np.ndarray] = {}
+        self.ops: list[Op] = []
+        self._seen: dict[Hashable, tuple[int, ...]] = {}
 
-    def walk(closed: Any, arguments: Sequence[int]) -> tuple[int, ...]:
+    def walk(self, closed: Any, arguments: Sequence[int]) -> tuple[int, ...]:
         jaxpr = getattr(closed, "jaxpr", closed)
         slots = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-            slots[var] = constant(value, var.aval.dtype)
+            slots[var] = self.constant(value, var.aval.dtype)
 
         def read(atom: Any) -> int:
-            aval = atom.aval
-            return constant(atom.val, aval.dtype) if isinstance(atom, core.Literal) else slots[atom]
+            is_literal = isinstance(atom, core.Literal)
+            return self.constant(atom.val, atom.aval.dtype) if is_literal else slots[atom]
 
         for eqn in jaxpr.eqns:
-            inputs = tuple(map(read, eqn.invars))
-            if eqn.primitive.name in inline:
-                outputs = walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
-            elif eqn.outvars:
-                outputs = emit(eqn.primitive, eqn.params, inputs, [v.aval for v in eqn.outvars])
+            inputs, avals = tuple(map(read, eqn.invars)), [var.aval for var in eqn.outvars]
+            if eqn.primitive.name in self.inline:
+                outputs = self.walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+            elif avals:
+                simpler = self.simplified(eqn.primitive.name, inputs, avals)
+                outputs = simpler or self.emit(eqn.primitive, eqn.params, inputs, avals)
             else:
                 continue
             slots.update(zip(eqn.outvars, outputs, strict=True))
         return tuple(map(read, jaxpr.outvars))
 
-    inputs = tuple(slot(var.aval) for var in getattr(closed, "jaxpr", closed).invars)
-    outputs = walk(closed, inputs)
-    live, kept = set(outputs), []
-    for op in reversed(ops):
-        if not live.isdisjoint(op.outputs):
-            live.update(op.inputs)
-            kept.append(op)
-    return Program(
-        inputs, kept[::-1], outputs, {s: constants[s] for s in sorted(live & set(constants))}, types
-    )
+    def slot(self, like: Any) -> int:
+        self.types.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
+        return len(self.types) - 1
 
+    def constant(self, value: Any, dtype: Any) -> int:
+        array = np.array(value, dtype)  # a copy: the caller may overwrite the original
+        key = _key(array, True) if self.merge else len(self.types)
+        if key not in self._seen:
+            slot = self.slot(array)
+            self._seen[key], self.constants[slot] = (slot,), array
+        return self._seen[key][0]
 
-def _body(op: Op) -> Program:
-    return flatten(op.params["call_jaxpr"])
+    def emit(
+        self, primitive: Any, params: Any, inputs: tuple[int, ...], avals: Any
+    ) -> tuple[int, ...]:
+        op = Op(primitive, params, inputs, ())
+        key = (primitive, _params_key(op, True), inputs) if self.merge else len(self.types)
+        if key not in self._seen:
+            self._seen[key] = tuple(map(self.slot, avals))
+            self.ops.append(op._replace(outputs=self._seen[key]))
+        return self._seen[key]
+
+    def simplified(self, name: str, inputs: tuple[int, ...], avals: Any) -> tuple[int, ...] | None:
+        """A cheaper form of a conversion or a power, if it has one."""
+        known = [self.constants.get(slot) for slot in inputs]
+        if name == "convert_element_type":
+            if self.types[inputs[0]].dtype == avals[0].dtype:
+                return inputs
+            if known[0] is not None and np.can_cast(known[0].dtype, avals[0].dtype):
+                return (self.constant(known[0], avals[0].dtype),)
+        if name == "pow" and known[1] is not None and known[1].ndim == 0:
+            # Small whole and half powers need no logarithm, and whole ones allow a negative base.
+            base, twice = inputs[:1], 2 * known[1].item()
+            if twice in range(-32, 33):
+                if twice % 2:
+                    base = self.emit(lax.sqrt_p, {"accuracy": None}, base, avals)
+                whole = int(twice if twice % 2 else twice / 2)
+                return self.emit(lax.integer_pow_p, {"y": whole}, base, avals)
+        return None
 
 
 def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
