@@ -76,10 +76,11 @@ def landscape(
     work = math.prod(shape) * math.prod(data.layout.points) // 64  # a fit takes many evaluations
     settings = settings._replace(devices=choose_devices(device, work))
 
-    problem = _with_axes_held(whole, axes, settings)
+    problem = _with_axes_held(whole, axes)
     counts = count_points(problem)
     if not data.n_fits:
         raise ValueError(f"y holds no data sets: its shape is {data.layout.shape}")
+    problem = _with_starts(problem, whole, settings)
     table = grids.sweep(problem.batch, data.n_fits, axes, settings, progress)
     return Landscape.from_table(problem, settings, axes, table, counts)
 
@@ -106,8 +107,8 @@ def _check_size(shape: tuple[int, ...], n_arrays: int) -> None:
         )
 
 
-def _with_axes_held(whole: Problem, axes: grids.Axes, settings: Settings) -> Problem:
-    """The problem at one grid point. Without p0, refits start from the overall optimum."""
+def _with_axes_held(whole: Problem, axes: grids.Axes) -> Problem:
+    """The problem at one grid point."""
     parameters = whole.parameters
     free = tuple(index for index in parameters.free if index not in axes)
     values, bounds = list(parameters.values), parameters.bounds and list(parameters.bounds)
@@ -116,10 +117,16 @@ def _with_axes_held(whole: Problem, axes: grids.Axes, settings: Settings) -> Pro
         if bounds:
             bounds[index] = (-np.inf, np.inf)
     parameters = dataclasses.replace(parameters, values=values, free=free, bounds=bounds)
-    held = dataclasses.replace(whole, parameters=parameters)
-    missing = [index for index in free if values[index] is None]
-    if missing and whole.data.n_fits and not rounds.is_linear(held.batch(slice(0, 1))):
-        optimum = solve_problem(whole, settings).params
-        for index in missing:
-            values[index] = np.nan_to_num(optimum[index], nan=1.0)
-    return held
+    return dataclasses.replace(whole, parameters=parameters)
+
+
+def _with_starts(held: Problem, whole: Problem, settings: Settings) -> Problem:
+    """Without p0, refits start from the overall optimum."""
+    values = list(held.parameters.values)
+    missing = [index for index in held.parameters.free if values[index] is None]
+    if not missing or rounds.is_linear(held.batch(slice(0, 1))):
+        return held
+    optimum = solve_problem(whole, settings).params
+    for index in missing:
+        values[index] = np.nan_to_num(optimum[index], nan=1.0)
+    return dataclasses.replace(held, parameters=dataclasses.replace(held.parameters, values=values))
