@@ -204,7 +204,8 @@ def check_five_peaks(x, y, start):
 
 
 def test_five_peaks_of_one_width_on_a_baseline():
-    x, truth = np.linspace(0, 100, 300), [3, 0.01, 2, 4, 18, 9, 35, 6, 44, 3, 63, 7, 80]
+    x = np.linspace(0, 100, 1100)  # long enough to share the Raman spectrum's compilations
+    truth = [3, 0.01, 2, 4, 18, 9, 35, 6, 44, 3, 63, 7, 80]
     check_five_peaks(x, noisy(five_peaks(x, *truth), 0.1), truth)
 
 

@@ -115,9 +115,8 @@ def test_ties_and_derived_quantities_carry_their_errors():
 @pytest.mark.parametrize("p0", [None, [80, 2, 0]])
 def test_a_global_fit_matches_one_stacked_fit(shared, p0):
     random = np.random.default_rng(0)
-    y = decay(
-        X, random.uniform(90, 110, (6, 1)), 1.2, random.uniform(9, 11, (6, 1))
-    ) + random.normal(size=(6, 64))
+    amplitudes, offsets = random.uniform(90, 110, (6, 1)), random.uniform(9, 11, (6, 1))
+    y = decay(X, amplitudes, 1.2, offsets) + random.normal(size=(6, 64))
     sizes = [1 if name in shared else 6 for name in "akc"]
 
     def unpack(flat):

@@ -60,15 +60,13 @@ def test_nothing_that_a_model_reads_goes_stale(monkeypatch):
 
 def test_fresh_lambdas_lengths_and_batch_sizes_share_compilations(compilations):
     for gain in range(2, 102):
-        assert jf.fit(lambda x, a, gain=str(gain): a * np.cos(x) * int(gain), X, np.cos(X)).params[
-            "a"
-        ] == pytest.approx(1 / gain)
+        fit = jf.fit(lambda x, a, gain=str(gain): a * np.cos(x) * int(gain), X, np.cos(X))
+        assert fit.params["a"] == pytest.approx(1 / gain)
     assert len(compilations) == 1
     for length in range(10, 1000, 10):
         x = np.arange(length)
-        assert jf.fit(lambda x, a: a * np.cos(x) * 2, x, np.cos(x)).params["a"] == pytest.approx(
-            0.5
-        )
+        fit = jf.fit(lambda x, a: a * np.cos(x) * 2, x, np.cos(x))
+        assert fit.params["a"] == pytest.approx(0.5)
     assert len(compilations) <= 4
     y, p0, _ = decays(20_000)
     jf.fit(decay, X, y[:100], p0[:100])
@@ -100,12 +98,12 @@ def test_functions_that_call_each_other_may_read_a_32_bit_array():
     assert fit.params["a"] == pytest.approx(6)
 
 
-@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
-def test_a_model_that_indexes_with_x_is_told_to_convert_it(array):
-    x, table = np.arange(64)[::-1], array(np.arange(64.0) ** 2)
-    with pytest.raises(TypeError, match=r"integer x.*x\.astype\(int\)"):
-        jf.fit(lambda x, a: table[x] * a, x, 3 * x**2)
-    assert jf.fit(lambda x, a: table[x.astype(int)] * a, x, 3 * x**2).popt == pytest.approx([3])
+def test_a_model_that_indexes_with_x_is_told_to_convert_it():
+    x, table = np.arange(64)[::-1], np.arange(64.0) ** 2
+    for each in table, jnp.asarray(table):
+        with pytest.raises(TypeError, match=r"integer x.*x\.astype\(int\)"):
+            jf.fit(lambda x, a, each=each: a * each[x], x, 3 * x**2)
+    assert jf.fit(lambda x, a: a * table[x.astype(int)], x, 3 * x**2).popt == pytest.approx([3])
     with pytest.raises(IndexError, match="out of bounds"):
         jf.fit(lambda x, a: a * X[64], x, x)
 
@@ -122,7 +120,7 @@ def test_a_model_with_an_array_for_each_point_refuses_other_points(new):
 
 def test_threads_and_a_bounded_cache():
     def work(gain):
-        return jf.fit(lambda x, a: a * x * gain, X, X).params["a"]
+        return jf.fit(lambda x, a: a * gain * x, X, X).params["a"]
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, np.arange(1.0, 40))) == pytest.approx(1 / np.arange(1.0, 40))
@@ -186,6 +184,7 @@ def test_a_rate_constant_of_an_ode():
     )
 
 
+@pytest.mark.filterwarnings("ignore::jaxfit.SlowModelWarning")
 def test_a_model_that_cannot_be_traced_is_fitted_on_the_host(compilations):
     def model(x, a, k, c):
         return np.array([a * math.exp(-float(k) * each) + c for each in x])
@@ -247,13 +246,9 @@ def test_the_vectorised_functions_are_right_for_every_argument(dtype):
             # As good as the exact function of an argument that is off by a rounding or two.
             slope = {"sin": 1, "cos": 1, "erfc": np.exp(-(exact**2))}.get(name, 0)
             slack = np.nan_to_num(np.abs(exact * slope))
-            close = (
-                np.abs(found - expected)
-                <= eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny
-            )
-            assert np.all(close | (found == expected) | (np.isnan(found) & np.isnan(expected))), (
-                name
-            )
+            allowed = eps * (16 * np.abs(expected) + 2 * slack) + 2 * np.finfo(dtype).tiny
+            same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+            assert np.all(same | (np.abs(found - expected) <= allowed)), name
         base, power = np.meshgrid(x[:60], x[:60])
         found = jax.jit(lambda x, y, one: Elementary(one).pow(x, y))(base, power, dtype(1))
         np.testing.assert_allclose(found, base.astype(float) ** power, rtol=100 * eps)
