@@ -15,7 +15,7 @@ from jaxfit.engine.spec import Control, Spec
 from jaxfit.engine.tiles import Tile, ceil_divide, load_tile
 from jaxfit.model.elementary import Elementary
 from jaxfit.solvers import linearize, lm
-from jaxfit.solvers.linalg import Factoring, stacked
+from jaxfit.solvers.linalg import Factoring
 from jaxfit.solvers.linearize import Points, Residuals
 from jaxfit.solvers.objectives import OBJECTIVES, SHAPES
 from jaxfit.solvers.verdict import Verdict, judge
@@ -50,8 +50,14 @@ def fit_chunk(
         unused = first + jnp.arange(lanes, dtype=np.int32) >= control.count
         if not plan.lanes:
             values, unused = values[:, 0], unused[0]
-        results = _fit_tile(spec, control, numbers, tile, values, unused)
-        return lax.dynamic_update_slice_in_dim(table, results.reshape(-1, lanes), first, 1)
+        # Part by part, since XLA would not vectorise their concatenation.
+        top = 0
+        for part in _fit_tile(spec, control, numbers, tile, values, unused):
+            rows = part.astype(float).reshape(-1, lanes)
+            corner = np.int32(top), first
+            table = lax.dynamic_update_slice(table, rows, corner, allow_negative_indices=False)
+            top += len(rows)
+        return table
 
     height = Solution.height(spec.n_params, len(spec.free), spec.moving)
     table = jnp.zeros((height, plan.chunk))
@@ -87,7 +93,7 @@ def _read_header(header: Array) -> tuple[Control, Array]:
 
 def _fit_tile(
     spec: Spec, control: Control, numbers: Array, tile: Tile, settings: Array, unused: Array
-) -> Array:
+) -> list[Array]:
     """Minimise in each precision in turn, and judge the last."""
     size, held = len(spec.free), settings[: spec.n_params]
     params, limits = jnp.stack([held[index] for index in spec.free]), settings[spec.n_params :]
@@ -140,28 +146,32 @@ def _fit_tile(
     return _results(spec, tile, settings, state._replace(steps=steps), verdict)
 
 
-def _results(spec: Spec, tile: Tile, settings: Array, state: lm.State, verdict: Verdict) -> Array:
-    """The tile's columns of the table of a `Solution`."""
-    size, lanes = len(spec.free), state.steps.shape
+def _results(
+    spec: Spec, tile: Tile, settings: Array, state: lm.State, verdict: Verdict
+) -> list[Array]:
+    """The rows of a `Solution` for the tile, one or several to an array."""
+    size, lanes, local = len(spec.free), state.steps.shape, state.local
     found = dict(zip(spec.free, state.params, strict=True))
-    params = [found.get(index, settings[index]).astype(float) for index in range(spec.n_params)]
+    params = [found.get(index, settings[index]) for index in range(spec.n_params)]
     if spec.n_moving:
         unmoved = ((0, size - spec.n_moving),) + ((0, 0),) * len(lanes)
         correlation = jnp.pad(verdict.correlation, (unmoved[0], *unmoved))
-        errors = [jnp.pad(verdict.stderr, unmoved), *(correlation[i, :i] for i in range(size))]
+        errors = [jnp.pad(verdict.stderr, unmoved), *(correlation[i, :i] for i in range(1, size))]
     else:
         errors = [jnp.zeros((size * (size + 1) // 2, *lanes))]
     scale = settings[-1] if spec.loss in SHAPES else jnp.full(lanes, np.nan)
     status = jnp.where(tile.fault != 0, tile.fault, verdict.status)
-    spoiled, local = status >= Status.NOT_FINITE, state.local
-    parts = [
-        jnp.where(spoiled, np.nan, jnp.stack([local.cost, *local.sums, verdict.variance])),
-        jnp.stack([scale, tile.tss, tile.n_points, verdict.dof, state.steps, status], dtype=float),
-        jnp.where(spoiled, np.nan, jnp.concatenate([stacked(params), *errors], dtype=float)),
+    spoiled = lm.once(status >= Status.NOT_FINITE)
+
+    def if_sound(*parts: Array) -> list[Array]:
+        return [jnp.where(spoiled, np.nan, part) for part in parts]
+
+    return [
+        *if_sound(local.cost, local.sums, verdict.variance),
+        *(scale, tile.tss, tile.n_points, verdict.dof, state.steps, status),
+        *if_sound(*params, *errors),
+        *([] if spec.moving is None else [verdict.upper]),
     ]
-    if spec.moving is not None:
-        parts.append(verdict.upper.reshape(-1, *lanes))
-    return jnp.concatenate(parts, dtype=float)
 
 
 def _factoring(spec: Spec, resolution: float) -> Factoring:

@@ -122,7 +122,7 @@ def absorb(state: State, local: Local, goal: Goal, factoring: Factoring) -> Stat
     fall = state.local.cost - local.cost
     finite = jnp.isfinite(local.cost + total(squares))
     better = first | ((fall >= -blur) & (state.predicted > 0))
-    accept = _once(finite & better & ~state.done)
+    accept = once(finite & better & ~state.done)
 
     clear = first | (fall > blur)
     agreement = jnp.where(clear | (state.predicted > blur), fall / state.predicted, 1)
@@ -147,7 +147,7 @@ def absorb(state: State, local: Local, goal: Goal, factoring: Factoring) -> Stat
     )
 
 
-def _once(condition: Array) -> Array:
+def once(condition: Array) -> Array:
     """XLA would repeat `condition` for each entry that it selects, but not a square root."""
     return jnp.sqrt(condition.astype(np.float32)) > 0
 
