@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxfit.engine.batch import Solution
 from jaxfit.engine.plan import Plan
 from jaxfit.engine.spec import Control, Spec
-from jaxfit.engine.tiles import Tile, ceil_divide, load_tile
+from jaxfit.engine.tiles import Chunk, Tile, ceil_divide, load_tile
 from jaxfit.model.elementary import Elementary
 from jaxfit.solvers import linearize, lm
 from jaxfit.solvers.linalg import Factoring
@@ -26,26 +26,17 @@ _REACH = 60
 _DIFFERENCE_ERROR = 3e-9  # of a derivative by finite differences
 
 
-def fit_chunk(
-    spec: Spec,
-    header: Array,
-    settings: Array,
-    y: Array,
-    gaps: Array,
-    sigma: Any,
-    arrays: Sequence[Array],
-) -> Array:
-    """Fit the first `count` rows of `y`, `(chunk, width)`, and return the table of a `Solution`.
+def fit_chunk(spec: Spec, header: Array, settings: Array, chunk: Chunk) -> Array:
+    """Fit the first `count` rows of `chunk`, and return the table of a `Solution`.
 
-    `settings` has a column for each fit: its parameters, then its lower and upper bounds if there
-    are any, then the scale of a robust loss.
+    `settings` has a column for each fit, as `staging.settings_of` lays it out.
     """
     plan, (control, numbers) = spec.plan, _read_header(header)
     lanes = max(plan.lanes, 1)
 
     def one_tile(index: Array, table: Array) -> Array:
         first = index * lanes
-        tile = load_tile(spec, control, first, y, gaps, sigma, arrays)
+        tile = load_tile(spec, control, first, chunk)
         values = lax.dynamic_slice_in_dim(settings, first, lanes, 1)
         unused = first + jnp.arange(lanes, dtype=np.int32) >= control.count
         if not plan.lanes:
@@ -60,10 +51,10 @@ def fit_chunk(
         return table
 
     height = Solution.height(spec.n_params, len(spec.free), spec.moving)
-    table = jnp.zeros((height, plan.chunk))
+    empty = jnp.zeros((height, plan.chunk))
     if plan.tiles == 1:
-        return one_tile(jnp.int32(0), table)
-    return lax.fori_loop(np.int32(0), ceil_divide(control.count, lanes), one_tile, table)
+        return one_tile(jnp.int32(0), empty)
+    return lax.fori_loop(np.int32(0), ceil_divide(control.count, lanes), one_tile, empty)
 
 
 def sum_stretch(

@@ -12,6 +12,7 @@ from jaxfit.cache import Cache
 from jaxfit.engine import devices
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.kernel import fit_chunk
+from jaxfit.engine.packing import can_pack, fit_packed, pack
 from jaxfit.engine.plan import Plan
 from jaxfit.engine.spec import Control, Spec
 from jaxfit.engine.staging import Staging
@@ -93,11 +94,21 @@ def launch(
 ) -> Solution:
     """Run the kernel over every chunk of `batch`."""
     out = Solution.empty(batch) if out is None else out
+    if can_pack(batch, spec):
+        settings.check_cancelled()
+        out.table[:] = launch_packed(batch, spec, control, device)
+        return out
     for fits, table in chunk_tables(batch, spec, control, settings, device):
         out.table[:, fits] = np.asarray(table)[:, : fits.stop - fits.start]
         if batch.host is not None and batch.host.error is not None:
             raise batch.host.error
     return out
+
+
+def launch_packed(batch: Batch, spec: Spec, control: Control, device: Any) -> np.ndarray:
+    """The table of one small fit, read-only."""
+    function = functools.partial(fit_packed, spec)
+    return np.asarray(call(("packed", spec), function, device, True, pack(batch, spec, control)))
 
 
 def chunk_tables(

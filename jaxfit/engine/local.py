@@ -61,9 +61,10 @@ def _worth_pursuing(
 
 def is_final(batch: Batch, solution: Solution) -> bool:
     """Whether a single careful fit needs nothing more: it converged, moved, and is not perfect."""
-    status, rss, tss = solution.status[0], solution.rss[0], solution.tss[0]
-    moved = not np.count_nonzero(_unmoved(batch, solution))
-    return not status and tss > 0 and rss > retries.PERFECT * tss and moved
+    rss, tss = solution.rss.item(), solution.tss.item()
+    if solution.status.item() or not (tss > 0 and rss > retries.PERFECT * tss):
+        return False
+    return not np.count_nonzero(_unmoved(batch, solution))
 
 
 def _unmoved(batch: Batch, solution: Solution) -> np.ndarray:

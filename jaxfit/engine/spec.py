@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxfit.engine.plan import Plan
 from jaxfit.model.curves import Curve
+from jaxfit.solvers.objectives import SHAPES
 
 
 class Spec(NamedTuple):
@@ -24,6 +25,11 @@ class Spec(NamedTuple):
     @property
     def n_moving(self) -> int:
         return len(self.free) if self.moving is None else self.moving
+
+    @property
+    def n_settings(self) -> int:
+        """Values for each fit: its parameters, any bounds, and a robust loss's scale."""
+        return self.n_params + 2 * len(self.free) * self.bounded + (self.loss in SHAPES)
 
 
 class Control(NamedTuple):

@@ -10,20 +10,32 @@ import numpy as np
 from jaxfit.engine.batch import Batch
 from jaxfit.engine.resident import DeviceRows
 from jaxfit.engine.spec import Control, Spec
+from jaxfit.engine.tiles import Chunk
 
 # Fresh memory costs a page fault for every 4 kB, which is more than the copy. Buffers are reused.
 _BUFFER_VALUES = 5 << 16
 _spare: collections.deque[np.ndarray] = collections.deque(maxlen=32)
 
 
+def settings_of(batch: Batch, fits: slice | int) -> np.ndarray:
+    """Each fit's parameters, then any lower and upper bounds of the free ones, then any scale."""
+    parts = [batch.params[:, fits]]
+    if batch.bounds is not None:
+        parts += [side[list(batch.free), fits] for side in batch.bounds]
+    if batch.scale is not None:
+        parts.append(batch.scale[None, fits])
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 class Staging:
-    """A kernel's arguments: float64 buffers of its fixed shapes, refilled for each chunk."""
+    """A kernel's arguments: buffers of its fixed shapes, refilled for each chunk."""
 
     def __init__(self, batch: Batch, spec: Spec, device: Any) -> None:
         self.batch, self.plan, self.device = batch, spec.plan, device
         plan, n_points = spec.plan, batch.n_points
+        dtype = np.dtype(spec.precisions[-1])
         # Rows a power of two apart would share cache sets when a tile is turned.
-        width = plan.width + 8 * (plan.cpu and plan.lanes > 0)
+        width = plan.width + 64 // dtype.itemsize * (plan.cpu and plan.lanes > 0)
         self.borrowed: list[np.ndarray] = []
         self.copies: list[tuple[np.ndarray, Any]] = []
 
@@ -31,7 +43,7 @@ class Staging:
             if isinstance(array, DeviceRows) and not plan.cpu:
                 return array
             if own:
-                self.copies.append((self._empty((plan.chunk, width)), array))
+                self.copies.append((self._empty((plan.chunk, width), dtype), array))
                 return self.copies[-1][0]
             shared = np.zeros(plan.width, complex if array.dtype.kind == "c" else float)
             shared[:n_points] = array
@@ -46,29 +58,21 @@ class Staging:
         self.arrays = [
             buffer(a, own) if own or batch.curve.pointwise else np.asarray(a) for a, own in pairs
         ]
-        height = len(batch.params) + 2 * len(batch.free) * spec.bounded + (batch.scale is not None)
-        self.settings = self._empty((height, plan.chunk))
+        self.settings = self._empty((spec.n_settings, plan.chunk))
 
     def fill(self, fits: slice, control: Control) -> tuple[Any, ...]:
         batch, count, settings = self.batch, fits.stop - fits.start, self.settings
         for buffer, source in self.copies:
-            buffer[:count, : batch.n_points] = source[fits]
-        row = len(batch.params)
-        settings[:row, :count] = batch.params[:, fits]
-        if batch.bounds is not None:
-            for side in batch.bounds:
-                for index in batch.free:
-                    settings[row, :count] = side[index, fits]
-                    row += 1
-        if batch.scale is not None:
-            settings[-1, :count] = batch.scale[fits]
+            with np.errstate(over="ignore"):
+                buffer[:count, : batch.n_points] = source[fits]
+        settings[:, :count] = settings_of(batch, fits)
         if not batch.curve.pointwise and self.plan.lanes:
             # Idle lanes still run the model, and a loop inside it might never end on stray values.
             settings[:, count:] = settings[:, :1]
             for buffer, _ in self.copies:
                 buffer[count:] = buffer[0]
         header = np.array([count, *control[1:], *batch.numbers], float)
-        arguments = header, settings, self.y, self.gaps, self.sigma, self.arrays
+        arguments = header, settings, Chunk(self.y, self.gaps, self.sigma, self.arrays)
         if self.plan.cpu:
             return arguments
         with jax.enable_x64(True):
@@ -78,18 +82,18 @@ class Staging:
             )
             return jax.device_put(staged, self.device)
 
-    def _empty(self, shape: tuple[int, int]) -> np.ndarray:
+    def _empty(self, shape: tuple[int, int], dtype: Any = float) -> np.ndarray:
         """If large, on a 64-byte boundary, where XLA reads it in place instead of copying it."""
         size = shape[0] * shape[1]
         if size < 4096:
-            return np.empty(shape)
+            return np.empty(shape, dtype)
         raw = np.empty(max(size + 8, _BUFFER_VALUES))
         if len(raw) == _BUFFER_VALUES:
             with contextlib.suppress(IndexError):
                 raw = _spare.pop()
             self.borrowed.append(raw)
         skip = -raw.ctypes.data % 64 // 8
-        return raw[skip : skip + size].reshape(shape)
+        return raw[skip:].view(dtype)[:size].reshape(shape)
 
     def release(self) -> None:
         """Hand the buffers back, once the last kernel that reads them has ended."""

@@ -30,16 +30,18 @@ def ceil_divide(count: Array, size: int) -> Array:
     return lax.div(count.astype(np.int32) + (size - 1), np.int32(size))
 
 
-def load_tile(
-    spec: Spec,
-    control: Control,
-    first: Array,
-    y: Array,
-    gaps: Array,
-    sigma: Any,
-    arrays: Sequence[Array],
-) -> Tile:
+class Chunk(NamedTuple):
+    """The data of a kernel's call: `(chunk, width)` where each fit has its own, else flat."""
+
+    y: Array
+    gaps: Array  # added to y: NaN drops a point from every fit
+    sigma: Array | None
+    arrays: Sequence[Array]  # what the model reads
+
+
+def load_tile(spec: Spec, control: Control, first: Array, chunk: Chunk) -> Tile:
     """Turn a tile's rows so that fits lie last, in each precision, and check and sum its data."""
+    y, gaps, sigma, arrays = chunk
     plan, curve, finest = spec.plan, spec.curve, spec.precisions[-1]
     room, pairs = plan.width // plan.depth, list(zip(arrays, curve.own, strict=True))
     blocks = 1 if room == 1 else ceil_divide(control.n_points, plan.depth)

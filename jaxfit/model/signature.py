@@ -17,6 +17,9 @@ def read_signature(
     function: Callable[..., Any], given: Sequence[str] | None
 ) -> tuple[Callable[..., Any], tuple[str, ...], dict[str, float]]:
     """The function with positional parameters, their names, and their default values."""
+    if given is None and _is_plain(function):  # `inspect` takes as long as a small fit
+        code = function.__code__
+        return function, code.co_varnames[1 : code.co_argcount], {}
     if hasattr(function, "lower") and hasattr(function, "__wrapped__"):
         function = function.__wrapped__  # jax.jit would answer from its own, maybe stale, trace
     signature = inspect.signature(getattr(function, "pyfunc", function))  # within np.vectorize
@@ -52,6 +55,14 @@ def read_signature(
     if keywords:
         function = _by_position(function, len(names) - len(keywords), tuple(keywords))
     return function, tuple(names), defaults
+
+
+def _is_plain(function: Callable[..., Any]) -> bool:
+    """Whether it has only positional arguments, with no defaults, and no decorator's signature."""
+    if not inspect.isfunction(function) or vars(function) or function.__defaults__:
+        return False
+    code = function.__code__
+    return not (code.co_kwonlyargcount or code.co_flags & inspect.CO_VARARGS)
 
 
 def _options(function: Callable[..., Any], signature: inspect.Signature) -> set[str]:

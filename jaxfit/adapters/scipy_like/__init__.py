@@ -82,13 +82,8 @@ def curve_fit(
             f"{y.size}; add points, or use method='trf'"
         )
     sigma, pattern = read_sigma(sigma, y.size), None
-    if (
-        bounds is None
-        and check_finite is None
-        and nan_policy is None
-        and not (kwargs or full_output)
-        and type(xdata) in (np.ndarray, list)
-    ):
+    plain = bounds is None and check_finite is None and nan_policy is None
+    if plain and not (kwargs or full_output) and type(xdata) in (np.ndarray, list, tuple):
         pattern = repeats.pattern_for(f, x, y, start, sigma, absolute_sigma)
     if pattern and (solution := repeats.repeat(pattern, x, y, start, sigma)):
         return solution.params[:, 0].copy(), solution.covariance()[0]
@@ -105,7 +100,7 @@ def curve_fit(
         call, fit = converged_on_series(call, xdata if x.shape == np.shape(xdata) else x)
 
     if pattern == []:
-        repeats.remember(pattern, fit)
+        repeats.remember(pattern, fit, x)
     popt, pcov = fit._solution.params[:, 0].copy(), fit._solution.covariance()[0]
     if not np.isfinite(pcov).all() or (y.size <= len(popt) and not absolute_sigma):
         from scipy.optimize import OptimizeWarning

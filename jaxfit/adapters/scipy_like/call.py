@@ -139,14 +139,10 @@ def converged(call: Call) -> Fit:
     if not status:
         return fit
     if call.may_search:
-        with contextlib.suppress(
-            ValueError
-        ):  # no searched start is finite, so the first fit stands
+        with contextlib.suppress(ValueError):  # no searched start is finite
             searched = call.solve(None)
-            if searched.cost < fit.cost * (1 - 1e-9) or (
-                searched.success and searched.cost <= fit.cost * (1 + 1e-9)
-            ):
-                fit = searched
+            margin = 1e-9 if searched.success else -1e-9
+            fit = searched if searched.cost <= fit.cost * (1 + margin) else fit
     if fit.status == Status.STALLED:
         return _past_kinks(call, fit)
     if fit.status == Status.MAX_STEPS:
