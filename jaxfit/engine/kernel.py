@@ -187,7 +187,7 @@ def _residuals(
 ) -> Residuals:
     dtype = points.y.dtype
     settings = settings.astype(dtype)
-    one = control.one.astype(dtype) if spec.plan.lanes and spec.plan.cpu else None
+    one = control.one.astype(dtype) if spec.plan.cpu else None
 
     def model(params: Array) -> Any:
         found = dict(zip(spec.free, params, strict=True))

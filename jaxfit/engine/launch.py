@@ -15,7 +15,7 @@ from jaxfit.engine.kernel import fit_chunk
 from jaxfit.engine.packing import can_pack, fit_packed, pack
 from jaxfit.engine.plan import Plan
 from jaxfit.engine.spec import Control, Spec
-from jaxfit.engine.staging import Staging
+from jaxfit.engine.staging import Buffers, Staging
 
 _executables = Cache(128)
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
@@ -115,10 +115,10 @@ def chunk_tables(
     batch: Batch, spec: Spec, control: Control, settings: Settings, device: Any
 ) -> Iterator[tuple[slice, jax.Array]]:
     """Each chunk's fits and its results, on the device. Wait for them before asking for more."""
-    staging = Staging(batch, spec, device)
-    function = functools.partial(fit_chunk, spec)
-    for first in range(0, len(batch), spec.plan.chunk):
-        settings.check_cancelled()
-        fits = slice(first, min(first + spec.plan.chunk, len(batch)))
-        yield fits, call(spec, function, device, spec.curve.pointwise, *staging.fill(fits, control))
-    staging.release()
+    function, fused = functools.partial(fit_chunk, spec), spec.curve.pointwise
+    with Buffers() as buffers:
+        staging = Staging(batch, spec, device, buffers)
+        for first in range(0, len(batch), spec.plan.chunk):
+            settings.check_cancelled()
+            fits = slice(first, min(first + spec.plan.chunk, len(batch)))
+            yield fits, call(spec, function, device, fused, *staging.fill(fits, control))

@@ -55,7 +55,7 @@ def cpu_plan(n_points: int, n_free: int, pointwise: bool) -> Plan:
 
 def stretch_plan(on_cpu: bool, by_qr: bool) -> Plan:
     """For the sums over a stretch of one long curve, whose `width` points fill the lanes."""
-    width = MAX_WIDTH if on_cpu else 16 * MAX_WIDTH
+    width = 1 << (18 if on_cpu else 20)
     if by_qr:
         return Plan(0, 1, 256, width, True)
     return Plan(128, 1, 4, width, True) if on_cpu else Plan(width // 64, 1, 64, width, False)

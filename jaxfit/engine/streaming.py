@@ -16,6 +16,7 @@ from jaxfit.engine.kernel import sum_stretch
 from jaxfit.engine.launch import call, spec_for
 from jaxfit.engine.plan import MAX_LANE_PARAMS, MAX_WIDTH, stretch_plan
 from jaxfit.engine.spec import Control
+from jaxfit.engine.staging import Buffers
 from jaxfit.engine.workers import each_block
 from jaxfit.solvers import lm
 from jaxfit.solvers.linalg import packed_places
@@ -146,21 +147,19 @@ def _sums(part: Batch, plain: bool, device: Any, by_qr: bool) -> np.ndarray:
     """The row that `sum_stretch` gives for a stretch."""
     plan = stretch_plan(devices.is_cpu(device), by_qr)
     spec = spec_for(part, plan, ("float64",))
-
-    def padded(array: Any) -> np.ndarray:
-        flat = np.asarray(array, complex if array.dtype.kind == "c" else float).ravel()
-        spare = plan.width - len(flat)
-        return np.concatenate([flat, np.full(spare, np.nan)]) if spare else flat
-
     with np.errstate(all="ignore"):
         weight = None if part.sigma is None else 1 / np.asarray(part.sigma, float)
-        y = np.asarray(part.y) if plain else _used_y(part)
-    points = jax.tree.map(padded, (y, weight, [np.asarray(array) for array in part.arrays]))
+        y = part.y if plain else _used_y(part)
     header = np.array([*Control(1, part.n_points), *part.numbers], float)
     values = np.append(part.params, [] if part.scale is None else part.scale)
     function = functools.partial(sum_stretch, spec)
     device = devices.host_device() if plan.cpu else device
-    return np.asarray(call(("stretch", spec), function, device, True, header, values, *points))[0]
+    with Buffers() as buffers:
+        points = jax.tree.map(
+            lambda array: buffers.padded(np.asarray(array), plan.width), (y, weight, part.arrays)
+        )
+        row = call(("stretch", spec), function, device, True, header, values, *points)
+        return np.asarray(row)[0]
 
 
 def _cholesky(packed: np.ndarray) -> np.ndarray | None:
