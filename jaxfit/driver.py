@@ -83,10 +83,9 @@ def _learn_guide(problem: Problem, settings: Settings) -> sharing.Guide | None:
     parameters = problem.parameters
     if not sharing.needs_guide(settings.n_fits) or not _unstarted(parameters, parameters.free):
         return None
-    samples = _sample(problem)
-    if not pipeline.needs_search(samples[0]):
+    if not pipeline.needs_search(problem.batch(slice(0, 1))):
         return None
-    short = [streaming.sampled(batch) if streaming.is_long(batch) else batch for batch in samples]
+    short = [streaming.sampled(b) if streaming.is_long(b) else b for b in _sample(problem)]
     return sharing.learn([pipeline.for_search(batch) for batch in short], settings)
 
 

@@ -13,7 +13,7 @@ from jaxfit.engine.evaluate import predictions
 from jaxfit.status import Status
 
 _WORST_INFLATION = 1e10  # of an error by correlation; beyond it the rank is in doubt
-_CACHE_VALUES = 1 << 15
+_PIECE_VALUES = 1 << 17
 
 
 class Design(NamedTuple):
@@ -22,8 +22,8 @@ class Design(NamedTuple):
     used: slice | np.ndarray
     offset: np.ndarray | None  # f0
     weight: np.ndarray | None
-    project: np.ndarray  # W Q, (n, p)
-    expand: np.ndarray  # (Q / W)', (p, n)
+    project: np.ndarray  # Q'W, (p, n)
+    expand: np.ndarray  # Q' / W, (p, n)
     inverse: np.ndarray  # R^-1
 
 
@@ -54,7 +54,7 @@ def shared_design(batch: Batch, settings: Settings) -> Design | None:
         used=used,
         offset=offset if offset.any() else None,
         weight=None if batch.sigma is None else weight,
-        project=q * weight[:, None],
+        project=np.ascontiguousarray(q.T * weight),
         expand=np.ascontiguousarray(q.T / weight),
         inverse=np.linalg.inv(r) / norms[:, None],
     )
@@ -62,40 +62,44 @@ def shared_design(batch: Batch, settings: Settings) -> Design | None:
 
 def solve(design: Design, batch: Batch, out: Solution) -> np.ndarray:
     """Fill `out`, and return the fits that need more: with gaps, faults or bounds, or perfect."""
-    size, count = design.expand.shape
-    z, mean = np.empty((len(batch), size)), np.empty(len(batch))
-    step, ones = max(1, _CACHE_VALUES // count), np.ones(count)
+    size, count = design.project.shape
+    step, free = max(1, _PIECE_VALUES // count), list(batch.free)
+    z, mean = out.stderr, out.scale  # rows that are not needed yet
     with np.errstate(all="ignore"):
         for first in range(0, len(batch), step):
             fits = slice(first, first + step)
             y = np.asarray(batch.y[fits], float)[:, design.used]
-            mean[fits] = y @ ones / count
-            spread = y - mean[fits, None]
-            out.tss[fits] = np.vecdot(spread, spread)
-            y = y if design.offset is None else y - design.offset
-            residuals = np.matmul(np.matmul(y, design.project, z[fits]), design.expand, spread)
-            residuals -= y
-            out.rss[fits] = np.vecdot(residuals, residuals)
-            out.absolute[fits] = np.abs(residuals, residuals) @ ones
-            if design.weight is not None:
-                residuals *= design.weight
-                out.chi2[fits] = np.vecdot(residuals, residuals)
-
-        if design.weight is None:
-            out.chi2[:] = out.rss
-        out.cost[:], out.scale[:], out.status[:] = out.chi2, np.nan, Status.CONVERGED
-        out.n_points[:], out.dof[:], out.steps[:] = count, count - size, 1
-        known = batch.known_variance
-        out.variance[:] = known if known < np.inf else out.chi2 / (count - size)
-        out.params[:] = batch.params
-        out.params[list(batch.free)] = design.inverse @ z.T
-        errors = np.linalg.norm(design.inverse, axis=1)[:, None]
-        np.multiply(errors, np.sqrt(out.variance), out.stderr)
-        unit = design.inverse / errors
-        out.pairs[:] = (unit @ unit.T)[np.tril_indices(size, -1)][:, None]
-
+            _add_up(design, y, z[:, fits], mean[fits], out.take(fits))
         rounding = 1e-24 * (out.tss + count * mean**2)
         done = (np.minimum(out.rss, out.tss) > rounding) & (out.chi2 < np.inf)
+
+        for index, row in enumerate(out.params):
+            row[:] = design.inverse[free.index(index)] @ z if index in free else batch.params[index]
+        known, errors = batch.known_variance, np.linalg.norm(design.inverse, axis=1)[:, None]
+        out.variance[:] = known if known < np.inf else out.chi2 / (count - size)
+        np.multiply(errors, np.sqrt(out.variance), out.stderr)
+    unit = design.inverse / errors
+    out.pairs[:] = (unit @ unit.T)[np.tri(size, k=-1, dtype=bool)][:, None]
+    out.cost[:], out.scale[:], out.status[:] = out.chi2, np.nan, Status.CONVERGED
+    out.n_points[:], out.dof[:], out.steps[:] = count, count - size, 1
     if batch.bounds is not None:
         done &= (batch.clipped(out.params) == out.params).all(0)
     return np.flatnonzero(~done)
+
+
+def _add_up(design: Design, y: np.ndarray, z: np.ndarray, mean: np.ndarray, out: Solution) -> None:
+    """z = Q'W (y - f0), the mean and the sums, for so few fits that they stay in the cache.
+
+    Each sum is a product with a vector, which is several times quicker than `sum` on short rows.
+    """
+    ones = np.ones(y.shape[1])
+    np.matmul(y, ones / len(ones), mean)
+    scratch = y - mean[:, None]
+    np.matmul(np.square(scratch, scratch), ones, out.tss)
+    y = y if design.offset is None else y - design.offset
+    for direction, row in zip(design.project, z, strict=True):
+        np.matmul(y, direction, row)
+    residuals = np.subtract(y, np.matmul(z.T, design.expand, scratch), scratch)
+    np.matmul(np.abs(residuals, scratch), ones, out.absolute)
+    np.matmul(np.square(scratch, scratch), ones, out.rss)
+    out.chi2[:] = out.rss if design.weight is None else scratch @ design.weight**2
