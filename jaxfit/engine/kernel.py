@@ -23,7 +23,6 @@ from jaxfit.status import Status
 
 # A float32 stage may stop this many times `tol` away, since its last step is still to be taken.
 _REACH = 60
-_DIFFERENCE_ERROR = 3e-9  # of a derivative by finite differences
 
 
 def fit_chunk(spec: Spec, header: Array, settings: Array, chunk: Chunk) -> Array:
@@ -168,7 +167,9 @@ def _results(
 def _factoring(spec: Spec, resolution: float) -> Factoring:
     if spec.plan.lanes:
         return Factoring.by_normal_equations(resolution)
-    return Factoring.by_qr(resolution if spec.curve.traced else _DIFFERENCE_ERROR)
+    if not spec.curve.traced:  # the error of a derivative by central differences
+        resolution = max(3e-9, resolution ** (2 / 3))
+    return Factoring.by_qr(resolution)
 
 
 def _least_tol(spec: Spec) -> float:

@@ -28,13 +28,19 @@ _FUSED_OPTIONS = {
 
 
 def call(
-    key: Hashable, function: Callable[..., Any], device: Any, fused: bool, *arguments: Any
+    key: Hashable,
+    function: Callable[..., Any],
+    device: Any,
+    fused: bool,
+    *arguments: Any,
+    large: bool = False,
 ) -> Any:
     """`function(*arguments)` in 64 bits on `device`, compiled once for each `key`.
 
     The key must cover the function and the shapes of its arguments. `fused` makes the whole of a
     CPU program one machine function, loops included, instead of one dispatch for each operation;
-    that is open only to programs of plain arithmetic.
+    that is open only to programs of plain arithmetic. A `large` program is optimised less, since
+    unrolling its loops would take most of the time to compile and gain nothing.
     """
 
     def build() -> Any:
@@ -52,7 +58,9 @@ def call(
             jax.default_matmul_precision("highest"),
         ):
             lowered = jitted.lower(*shapes)
-        return lowered.compile((_FUSED_OPTIONS if fused else _CPU_OPTIONS) if on_cpu else None)
+        options = _FUSED_OPTIONS if fused else _CPU_OPTIONS
+        options = options | {"xla_backend_optimization_level": 1} if large else options
+        return lowered.compile(options if on_cpu else None)
 
     # NaN marks unused points and failed fits, so a caller's search for stray ones must pass us by.
     with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
@@ -107,8 +115,8 @@ def launch(
 
 def launch_packed(batch: Batch, spec: Spec, control: Control, device: Any) -> np.ndarray:
     """The table of one small fit, read-only."""
-    function = functools.partial(fit_packed, spec)
-    return np.asarray(call(("packed", spec), function, device, True, pack(batch, spec, control)))
+    function, vector = functools.partial(fit_packed, spec), pack(batch, spec, control)
+    return np.asarray(call(("packed", spec), function, device, True, vector, large=spec.is_large))
 
 
 def chunk_tables(
@@ -121,4 +129,5 @@ def chunk_tables(
         for first in range(0, len(batch), spec.plan.chunk):
             settings.check_cancelled()
             fits = slice(first, min(first + spec.plan.chunk, len(batch)))
-            yield fits, call(spec, function, device, fused, *staging.fill(fits, control))
+            arguments = staging.fill(fits, control)
+            yield fits, call(spec, function, device, fused, *arguments, large=spec.is_large)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 MAX_WIDTH = 65536  # a pointwise fit with more points is streamed
 MAX_LANE_WIDTH = 4096  # beyond this a tile outgrows the cache, and fits go one at a time
 MAX_LANE_PARAMS = 40  # likewise
+MANY_PARAMS = 15  # from here on tiles are narrower
 _WIDTHS = (32, 64, 256, 1024, 4096, 16384, MAX_WIDTH)
 _CPU_CHUNK_BYTES = 2 << 20
 _MAX_GPU_LANES = 1 << 18
@@ -49,7 +50,7 @@ def careful_plan(n_points: int, pointwise: bool, alone: bool) -> Plan:
 def cpu_plan(n_points: int, n_free: int, pointwise: bool) -> Plan:
     width = padded(n_points, pointwise, 4)
     # A whole-curve model holds its Jacobian for the tile.
-    lanes = 32 if not pointwise and width * n_free > 4096 else 128 if n_free < 15 else 64
+    lanes = 32 if not pointwise and width * n_free > 4096 else 128 if n_free < MANY_PARAMS else 64
     return Plan(lanes, max(1, min(32, _CPU_CHUNK_BYTES // (8 * width * lanes))), 4, width, True)
 
 

@@ -31,10 +31,12 @@ _GPU_ROUNDS = (Round(0, 5, 0, 0.5), Round(0, 5, 0, 0.25), *[Round(0, 23, 0, 0.05
 
 
 def uses_tiles(batch: Batch, settings: Settings) -> bool:
+    return settings.n_fits > 1 and _suits_tiles(batch)
+
+
+def _suits_tiles(batch: Batch) -> bool:
     small = batch.n_points <= plans.MAX_LANE_WIDTH and len(batch.free) <= plans.MAX_LANE_PARAMS
-    # With many parameters a tile takes long to compile, which few fits do not repay.
-    enough = 1 if len(batch.free) <= 16 else MANY
-    return settings.n_fits > enough and batch.curve.traced and small
+    return small and batch.curve.traced
 
 
 def solve_in_tiles(
@@ -162,7 +164,7 @@ def explore(batch: Batch, settings: Settings, steps: int) -> Solution:
     """A few float64 steps towards a loose tolerance, to compare starts. One step is undamped."""
     damping = DAMPING if steps > 1 else 0
     control = Control(0, batch.n_points, 0, steps, steps, 0, 1e-2, damping, batch.known_variance)
-    if uses_tiles(batch, settings._replace(n_fits=MANY + 1)):
+    if _suits_tiles(batch):
         return run_tiles(batch, settings._replace(single_precision=False), control, rough=False)
     spec = _careful_spec(batch, settings)
     return launch(batch, spec, control, settings, devices.host_device())

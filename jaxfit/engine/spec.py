@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from jaxfit.engine.plan import Plan
+from jaxfit.engine.plan import MANY_PARAMS, Plan
 from jaxfit.model.curves import Curve
 from jaxfit.solvers.objectives import SHAPES
 
@@ -21,6 +21,10 @@ class Spec(NamedTuple):
     plan: Plan
     precisions: tuple[str, ...]  # of the stages; the last is judged
     evaluations: int | None = None  # fixed for a GPU
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.free) >= MANY_PARAMS
 
     @property
     def n_moving(self) -> int:

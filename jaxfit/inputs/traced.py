@@ -81,12 +81,8 @@ def map_fits(
     where: Any,
     axis: Any,
     columns: Array,
-    in_turn: bool = False,
 ) -> Any:
-    """`function(data, columns)` for each fit of the batch of y and of `columns`, `(..., k, P)`.
-
-    They go `in_turn`, or else all at once.
-    """
+    """`function(data, columns)` for each fit of the batch of y and of `columns`, `(..., k, P)`."""
     y = as_floats(y)
     layout = layout_of(y.shape, axis)
     is_tuple = is_several(x)
@@ -120,7 +116,7 @@ def map_fits(
     if not batch:
         return one(*arguments)
     flat = jax.tree.map(lambda a: a.reshape(math.prod(batch), *a.shape[len(batch) :]), arguments)
-    results = jax.lax.map(lambda each: one(*each), flat) if in_turn else jax.vmap(one)(*flat)
+    results = jax.vmap(one)(*flat)
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
 
 

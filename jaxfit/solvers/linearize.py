@@ -1,5 +1,6 @@
 """The sums over points that turn a model and its data into a `Local` picture of the cost."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from jaxfit.model.curves import Columns
 from jaxfit.solvers.linalg import row, row_sums, stacked, total, triangularize, with_row
 from jaxfit.solvers.lm import Local
 from jaxfit.solvers.objectives import OBJECTIVES, Objective
+
+_GROUP_VALUES = 6144
 
 
 class Points(NamedTuple):
@@ -107,34 +110,34 @@ def gram_by_blocks(residuals: Residuals, params: Array) -> Local:
     points, size = residuals.points, len(params) + 1
     _, depth, lanes = points.y.shape
     evaluate, others = residuals.by_block(params), _count_others(residuals)
-    first, second = np.triu_indices(size)
+    # XLA 0.12 runs a loop as separate, slower kernels if an operation in it touches over 256 kB. So
+    # the pairs of columns go in groups, and each turn fetches the next one's block of the tile.
+    pairs = np.array(np.triu_indices(size))
+    groups = np.array_split(pairs, -(-pairs.shape[1] * lanes // _GROUP_VALUES), axis=1)
 
-    # Each turn fetches the next one's data. If every column read the whole tile itself, XLA 0.12
-    # would take them for heavy work, and run them as separate, slower kernels.
-    def add(
-        number: Array, state: tuple[Array, Array, Array, Block]
-    ) -> tuple[Array, Array, Array, Block]:
+    def add(number: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         products, sums, scratch, block = state
         value, *columns = evaluate(block)
         rows, terms = residuals.rows(block, value, columns)
         for index, each in enumerate(rows + terms):
             scratch = with_row(scratch, index, each)
-        left, right = _take(scratch, first), _take(scratch, second)
-        products += total(left[:, i] * right[:, i] for i in range(depth))
+        for index, (first, second) in enumerate(groups):
+            left, right = _take(scratch, first), _take(scratch, second)
+            products[index] += total(left[:, i] * right[:, i] for i in range(depth))
         sums += total(scratch[size:, i] for i in range(depth))
         return products, sums, scratch, residuals.block(number + 1)
 
-    shapes = (len(first), lanes), (others, lanes), (size + others, depth, lanes)
-    empty = tuple(jnp.zeros(shape, params.dtype) for shape in shapes)
-    first_block = residuals.block(np.int32(0))
+    zeros = functools.partial(jnp.zeros, dtype=params.dtype)
+    products = [zeros((group.shape[1], lanes)) for group in groups]
+    state = products, zeros((others, lanes)), zeros((size + others, depth, lanes))
     products, sums, *_ = lax.fori_loop(
-        jnp.int32(0), jnp.int32(points.blocks), add, (*empty, first_block)
+        jnp.int32(0), jnp.int32(points.blocks), add, (*state, residuals.block(np.int32(0)))
     )
-    return residuals.local(products, products[-1], sums)
+    return residuals.local(jnp.concatenate(products), products[-1][-1], sums)
 
 
 def gram_at_once(residuals: Residuals, params: Array) -> Local:
-    """A'A for a GPU: sums over all the points, which XLA fuses with the model."""
+    """A'A by sums over all the points: for a GPU, and inside a caller's own program."""
     block = residuals.block(0)
     value, *columns = residuals.by_block(params)(block)
     rows, terms = residuals.rows(block, value, columns)
