@@ -17,6 +17,8 @@ from jaxfit.model.canonical import preferred
 from jaxfit.solvers.objectives import SHAPES
 from jaxfit.status import Status
 
+_SEARCH_EFFORT = 64  # plain fits that take as long as one that is searched
+
 
 def solve_problem(problem: Problem, settings: Settings, progress: bool | None = False) -> Solution:
     if problem.parameters.n_shared and problem.data.n_fits > 1:
@@ -27,7 +29,9 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
             return _solve_on_device(whole, settings)
     sizes = len(problem.parameters.names), len(problem.parameters.free)
     solution = Solution(np.empty((Solution.height(*sizes), problem.data.n_fits)), *sizes)
-    guide = _learn_guide(problem, settings)
+    searched = _needs_search(problem)
+    guided = searched and sharing.needs_guide(settings.n_fits)
+    guide = _learn_guide(problem, settings) if guided else None
 
     def work(block: Selection, settings: Settings) -> None:
         batch = problem.batch(block)
@@ -36,14 +40,21 @@ def solve_problem(problem: Problem, settings: Settings, progress: bool | None = 
         found = pipeline.fit_batch(batch, settings, guide, out)
         if problem.model.canonical or problem.model.parts:
             _make_canonical(problem, batch, settings, found)
-        searched = pipeline.needs_search(batch)
         if searched and batch.loss == "squared" and not streaming.is_long(batch):
             flatness.mark_flat(batch, settings, found)
         if not in_place:
             solution.put(block, found)
 
-    each_block(work, problem.blocks(settings), settings, progress)
+    effort = _SEARCH_EFFORT if searched or settings.starts else 1
+    each_block(work, problem.blocks(settings, effort=effort), settings, progress)
     return solution
+
+
+def _needs_search(problem: Problem) -> bool:
+    unstarted = _unstarted(problem.parameters, problem.parameters.free)
+    if not unstarted or not problem.data.n_fits:
+        return False
+    return pipeline.needs_search(problem.batch(slice(0, 1)))
 
 
 def _can_stay_on_device(batch: Batch, settings: Settings) -> bool:
@@ -80,11 +91,6 @@ def _sample(problem: Problem) -> list[Batch]:
 
 
 def _learn_guide(problem: Problem, settings: Settings) -> sharing.Guide | None:
-    parameters = problem.parameters
-    if not sharing.needs_guide(settings.n_fits) or not _unstarted(parameters, parameters.free):
-        return None
-    if not pipeline.needs_search(problem.batch(slice(0, 1))):
-        return None
     short = [streaming.sampled(b) if streaming.is_long(b) else b for b in _sample(problem)]
     return sharing.learn([pipeline.for_search(batch) for batch in short], settings)
 

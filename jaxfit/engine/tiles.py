@@ -33,10 +33,10 @@ def ceil_divide(count: Array, size: int) -> Array:
 class Chunk(NamedTuple):
     """The data of a kernel's call: `(chunk, width)` where each fit has its own, else flat."""
 
-    y: Array
-    gaps: Array  # added to y: NaN drops a point from every fit
-    sigma: Array | None
-    arrays: Sequence[Array]  # what the model reads
+    y: Any
+    gaps: Any  # added to y: NaN drops a point from every fit
+    sigma: Any
+    arrays: Sequence[Any]  # what the model reads
 
 
 def load_tile(spec: Spec, control: Control, first: Array, chunk: Chunk) -> Tile:

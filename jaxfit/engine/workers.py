@@ -40,16 +40,22 @@ def limit_threads(count: int) -> Iterator[None]:
         _limit.reset(token)
 
 
-def split(count: int, n_points: int, settings: Settings | None = None) -> list[slice]:
-    """Equal blocks of fits: enough for every thread, and none so large that memory would grow."""
-    if count * n_points < 2 * _MIN_VALUES:
+def split(
+    count: int, n_points: int, settings: Settings | None = None, effort: int = 1
+) -> list[slice]:
+    """Equal blocks of fits: enough for every thread, and none so large that memory would grow.
+
+    Each fit takes `effort` times as long as a plain one.
+    """
+    work = count * n_points * effort
+    if count < 2 or work < 2 * _MIN_VALUES:
         return [slice(0, count)] if count else []
     threads, roomy = thread_count(), 1
     if settings is not None and not devices.is_cpu(settings.devices[0]):
         threads, roomy = len(settings.devices), 8
     largest = max(1, roomy * min(_BLOCK_FITS, _BLOCK_VALUES // n_points))
     turns = -(-count // (largest * threads))
-    blocks = min(threads * turns, count * n_points // _MIN_VALUES)
+    blocks = min(threads * turns, work // _MIN_VALUES)
     size = min(-(-count // blocks), largest)
     size = -(-size // 128) * 128 if size > 128 else size
     return [slice(first, min(first + size, count)) for first in range(0, count, size)]

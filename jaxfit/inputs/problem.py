@@ -30,13 +30,13 @@ class Problem:
         return {**vars(self), "_traces": {}}  # a trace belongs to its process
 
     def blocks(
-        self, settings: Settings | None = None, fits: np.ndarray | None = None
+        self, settings: Settings | None = None, fits: np.ndarray | None = None, effort: int = 1
     ) -> list[Selection]:
         """Positions in `fits`, or among all fits, in runs that each make one batch."""
         data = self.data
         count = data.n_fits if fits is None else len(fits)
         if data.lengths is None:
-            return list(split(count, math.prod(data.layout.points), settings))
+            return list(split(count, math.prod(data.layout.points), settings, effort))
         # Groups of like length go together, so that a long one does not pad the short ones.
         lengths = data.lengths if fits is None else data.lengths[fits]
         if not count:
@@ -46,7 +46,9 @@ class Problem:
         order = np.argsort(classes, kind="stable")
         runs = np.split(order, np.flatnonzero(np.diff(classes[order])) + 1)
         return [
-            run[part] for run in runs for part in split(len(run), int(lengths[run].max()), settings)
+            run[part]
+            for run in runs
+            for part in split(len(run), int(lengths[run].max()), settings, effort)
         ]
 
     def batch(self, fits: Selection) -> Batch:
