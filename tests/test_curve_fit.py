@@ -327,3 +327,18 @@ def test_a_loop_compiles_once_and_sees_what_changed(compilations):
         if not index:
             compilations.clear()
     assert not compilations
+
+
+def test_a_loop_sees_stacked_predictors_change():
+    def plane(x, a, k, c):
+        return a * np.exp(-k * x[0]) + c * x[1]
+
+    x, random = np.stack([X, np.cos(X)]), np.random.default_rng(0)
+    for stretch in 1, 1, 1, 1.5, 1:
+        x *= stretch
+        y = plane(x, 5, 1, 2) + random.normal(0, 0.1, len(X))
+        for given in x, tuple(x):
+            expected = optimize.curve_fit(plane, given, y, [4, 1.2, 1])
+            found = jf.curve_fit(plane, given, y, [4, 1.2, 1])
+            assert_allclose(found[0], expected[0], rtol=1e-5)
+            assert_allclose(found[1], expected[1], rtol=1e-3)

@@ -169,6 +169,17 @@ def test_kinds_of_array_give_one_answer(batch):
         np.testing.assert_array_equal(jf.fit(decay, pd.Series(X), given, p0[0]).popt, expected)
 
 
+def test_data_beyond_float32_are_still_fitted_when_it_is_asked_for():
+    y, p0, _ = decays(6)
+    size = np.array([1, 1e36, 1e-30, 1, 1, 1])[:, None]
+    y, p0 = y * size, p0 * size ** np.array([1, 0, 1])
+    y[3], p0[3, 2] = y[3] + 1e9, 1e9
+    exact, fit = jf.fit(decay, X, y, p0), jf.fit(decay, X, y, p0, dtype="float32")
+    assert_matches(fit[:3], (exact.popt[:3], errors(exact)[:3]), 0.02)
+    np.testing.assert_allclose(fit.params["k"], exact.params["k"], rtol=1e-3)
+    np.testing.assert_allclose(fit.r2, exact.r2, rtol=1e-5)
+
+
 def test_float32_is_close_and_says_so(batch):
     y, p0, exact = batch
     fit = jf.fit(decay, X, y, p0, dtype="float32")

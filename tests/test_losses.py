@@ -163,6 +163,26 @@ def test_solve_maps_in_float32_and_marks_failures():
     assert plain["k"][0] == pytest.approx(by_scipy(decay, X, y[0], p0[0])[0][1], rel=1e-5)
 
 
+def test_solve_under_nested_maps_finishes_what_its_tiles_leave():
+    y, p0, _ = decays(150)
+    p0[7], y[8], y[9, 3] = [1, 30, 1], decay(X, 90, 1, 9), np.inf
+    stretch = np.array([1.0, 2.0, 0.5])
+
+    def rate(stretch, y, p0):
+        return jf.solve(decay, X * stretch, y, p0 / jnp.array([1, stretch, 1]))[1]
+
+    def total(stretch):
+        rates = jax.vmap(jax.vmap(rate, (None, 0, 0)), (0, None, None))(stretch, y, p0)
+        return jnp.nansum(rates), rates
+
+    with jax.enable_x64(True):
+        slopes, rates = map(np.asarray, jax.jit(jax.grad(total, has_aux=True))(stretch))
+    expected = [by_scipy(decay, X, y[i], [100, 1, 10])[0][1] for i in (0, 7, 8, 149)]
+    np.testing.assert_allclose(rates[:, [0, 7, 8, 149]], expected / stretch[:, None], rtol=1e-7)
+    assert np.argwhere(np.isnan(rates))[:, 1].tolist() == [9, 9, 9]
+    np.testing.assert_allclose(slopes, -np.nansum(rates, 1) / stretch, rtol=1e-7)
+
+
 def test_solve_keeps_float32_gradients_right_on_years_and_beside_a_bad_curve():
     y = decays(3)[0]
     slopes = np.polyfit(X, y.T, 1)[0]

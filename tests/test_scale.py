@@ -76,6 +76,22 @@ def test_a_long_curve_streams(origin, tmp_path):
     )
 
 
+def test_a_long_curve_keeps_its_weights_and_names_its_faults():
+    x, random = np.linspace(0, 5, 300_000), np.random.default_rng(0)
+    sigma = random.uniform(1, 9, len(x))
+    y = peak(x, 100, 2, 0.5, 10) + random.normal(0, sigma)
+    used, start = random.random(len(x)) > 0.1, [90, 2.1, 0.6, 8]
+    expected = by_scipy(peak, x[used], y[used], start, sigma=sigma[used])
+    x[~used], sigma[~used] = np.nan, 0
+    assert_matches(jf.fit(peak, x, y, start, sigma=sigma), expected)
+    last = np.flatnonzero(used)[-1]
+    for array, cause in (sigma, "sigma is inf"), (x, "x is infinite"):
+        before, array[last] = array[last], np.inf
+        with pytest.raises(ValueError, match=f"{cause} at point {last}"):
+            jf.fit(peak, x, y, start, sigma=sigma)
+        array[last] = before
+
+
 def test_a_long_ill_conditioned_line():
     x = 1.7e9 + np.arange(100_000) / 100
     y = 0.01 * (x - 1.7e9) + np.random.default_rng(0).normal(size=len(x))
@@ -145,6 +161,7 @@ def exercise(device=None):
             device=device,
         ),
         jf.fit(peak, X, y[:20], p0[:20], method="lbfgs", device=device),
+        jf.fit(peak, np.tile(X, 1100), np.tile(y[0], 1100), p0[0], device=device),
     ]
     return fits, jf.landscape(peak, X, y[0], grid, fixed={"a": 90, "c": 9}, device=device).rss
 
@@ -158,8 +175,8 @@ def assert_agree(found, expected):
 def test_the_gpu_plan_agrees_on_the_cpu_and_lowers_for_cuda(monkeypatch):
     expected, lowered = exercise("cpu"), []
 
-    def exporting(real, key, function, device, fused, *arguments):
-        careful = isinstance(key, launch.Spec) and key.plan.cpu
+    def exporting(real, key, function, device, fused, *arguments, **options):
+        careful = any(isinstance(each, launch.Spec) and each.plan.cpu for each in (key, key[1]))
         if not careful and key not in lowered:
             lowered.append(key)
             with jax.enable_x64(True), jax.default_matmul_precision("highest"):
@@ -167,13 +184,14 @@ def test_the_gpu_plan_agrees_on_the_cpu_and_lowers_for_cuda(monkeypatch):
                     *arguments
                 ).mlir_module()
             assert "callback" not in text
-        return real(key, function, device, fused, *arguments)
+        return real(key, function, device, fused, *arguments, **options)
 
     monkeypatch.setattr(devices, "is_cpu", lambda device: False)
-    for module in "launch", "grids", "descent", "search.sharing":
+    for module in "launch", "grids", "descent", "search.sharing", "streaming":
         monkeypatch.setattr(f"jaxfit.engine.{module}.call", functools.partial(exporting, REAL_CALL))
     assert_agree(exercise("cpu"), expected)
-    assert {key[0] for key in lowered if isinstance(key[0], str)} == {"match", "descent", "grid"}
+    kinds = {key[0] for key in lowered if isinstance(key[0], str)}
+    assert kinds == {"match", "descent", "grid", "stretch"}
     check_results_stay_on(jax.devices("cpu")[0], expected[0][0])
 
 
