@@ -4,6 +4,7 @@ A cell gives fits a second, and the ratio to what a user would run instead. The 
 few fits, since its rate does not depend on their number. Words pick rows by name.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -55,6 +56,10 @@ def each(function):
     return lambda y, p0: lambda: [function(*pair) for pair in zip(y, p0, strict=True)]
 
 
+def calling(curve_fit, **options):
+    return each(lambda y, p0: curve_fit(MODEL, X, y, p0, **options))
+
+
 def minimizing(cost, method, work=DECAY):
     return each(
         lambda y, p0: scipy.optimize.minimize(
@@ -90,6 +95,16 @@ def line_by_numpy(y, _):
             np.sqrt(variance * (X @ X) / len(X) / (centred @ centred)),
         )
         return slope, mean - slope * X.mean(), errors
+
+    return run
+
+
+def polynomial_by_numpy(y, _):
+    def run():
+        design = np.vander(X, 7)
+        params, rss, *_ = np.linalg.lstsq(design, y.T)
+        unit = np.linalg.norm(np.linalg.pinv(design), axis=1)
+        return params, unit[:, None] * np.sqrt(rss / (len(X) - 7))
 
     return run
 
@@ -137,9 +152,9 @@ def ragged_table(y):
     return pd.DataFrame({"well": group, "t": X[point], "signal": y[group, point]})
 
 
-def table_by_jaxfit(y, _):
+def table_by_jaxfit(y, _, p0=(100, 1, 10)):
     table = ragged_table(y)
-    return lambda: jf.fit_table(MODEL, table, x="t", y="signal", by="well", p0=[100, 1, 10]).stderr
+    return lambda: jf.fit_table(MODEL, table, x="t", y="signal", by="well", p0=p0).stderr
 
 
 def table_by_pandas(y, _):
@@ -157,17 +172,14 @@ def labelled(method):
     return prepare
 
 
-@jax.jit
-def solved(y, p0):
-    return jf.solve(MODEL, X, y, p0)
+def solving(**options):
+    solved = jax.jit(lambda y, p0: jf.solve(MODEL, X, y, p0, **options))
 
-
-def solving(y, p0):
-    def run():
+    def run(y, p0):
         with jax.enable_x64(True):
             return np.asarray(solved(y, p0))
 
-    return run
+    return lambda y, p0: lambda: run(y, p0)
 
 
 def squares(y, model):
@@ -219,7 +231,6 @@ CASES = [
         "huber loss, estimated scale",
         fitting(loss="huber"),
         looping(method="trf", loss="huber", f_scale=3),
-        most=10_000,
         peer_fits=30,
     ),
     Case(
@@ -257,6 +268,13 @@ CASES = [
         "NumPy closed form",
         peer_fits=0,
     ),
+    Case(
+        "polynomial of degree 6",
+        fitting(jf.models.polynomial(6), start=False),
+        polynomial_by_numpy,
+        "NumPy lstsq",
+        peer_fits=10_000,
+    ),
     Case("convolution", fitting(blurred), looping(blurred)),
     Case(
         "global fit",
@@ -271,7 +289,6 @@ CASES = [
         fitting(then=lambda f: f.conf_int(method="profile")),
         each(profile_by_lmfit),
         "lmfit loop",
-        most=10_000,
         peer_fits=5,
     ),
     Case(
@@ -281,20 +298,39 @@ CASES = [
         most=10_000,
         peer_fits=5,
     ),
-    Case(
-        "jf.curve_fit in a loop",
-        each(lambda y, p0: jf.curve_fit(MODEL, X, y, p0)),
-        each(lambda y, p0: scipy.optimize.curve_fit(MODEL, X, y, p0)),
-        most=10_000,
+    *(
+        Case(
+            f"jf.curve_fit in a loop{name}",
+            calling(jf.curve_fit, **options),
+            calling(scipy.optimize.curve_fit, **options),
+            most=10_000,
+        )
+        for name, options in [
+            ("", {}),
+            (", weights", {"sigma": SIGMA}),
+            (", bounds", {"bounds": BOUNDS}),
+            (", huber loss", {"method": "trf", "loss": "huber", "f_scale": 3}),
+        ]
     ),
     Case("jf.fit_table, ragged", table_by_jaxfit, table_by_pandas, "groupby.apply"),
     Case(
-        "jf.fit_xarray",
-        labelled(lambda a, p0: jf.fit_xarray(MODEL, a, dim="t", p0=p0)),
-        labelled(lambda a, p0: a.curvefit("t", MODEL, p0=p0)),
-        "DataArray.curvefit",
+        "jf.fit_table, ragged, no start",
+        functools.partial(table_by_jaxfit, p0=None),
+        table_by_pandas,
+        "groupby.apply, with starts",
     ),
-    Case("jf.solve under jit", solving, looping(), most=10_000),
+    *(
+        Case(
+            f"jf.fit_xarray{name}",
+            labelled(lambda a, p0: jf.fit_xarray(MODEL, a, dim="t", p0=p0)),
+            labelled(lambda a, p0: a.curvefit("t", MODEL, p0=p0)),
+            "DataArray.curvefit",
+            change=change,
+        )
+        for name, change in [("", lambda y: y), (", 5% NaN", with_gaps)]
+    ),
+    Case("jf.solve under jit", solving(), looping()),
+    Case("jf.solve under jit, bounds", solving(bounds=BOUNDS), looping(bounds=BOUNDS)),
 ]
 
 

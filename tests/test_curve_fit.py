@@ -342,3 +342,15 @@ def test_a_loop_sees_stacked_predictors_change():
             found = jf.curve_fit(plane, given, y, [4, 1.2, 1])
             assert_allclose(found[0], expected[0], rtol=1e-5)
             assert_allclose(found[1], expected[1], rtol=1e-3)
+
+
+def test_a_loop_keeps_to_each_calls_own_bounds_and_limit():
+    for top in 0.5, 0.5, 0.6, 9, 0.5:
+        call = decay, X, decay(X, 5, 1, 2) + 0.1 * np.cos(9 * X), [4, 0.4, 1]
+        bounds = 0, [9, top, 9]
+        expected = optimize.curve_fit(*call, bounds=bounds, xtol=1e-12, ftol=1e-12)[0]
+        assert_allclose(jf.curve_fit(*call, bounds=bounds)[0], expected, rtol=1e-5)
+    for _ in range(2):
+        jf.curve_fit(*call, maxfev=100)
+    with pytest.raises(RuntimeError, match="maxfev"):
+        jf.curve_fit(*call, maxfev=2)

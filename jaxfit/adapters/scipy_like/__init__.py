@@ -81,26 +81,26 @@ def curve_fit(
             f"the number of parameters, {len(start)}, must not exceed the number of data points, "
             f"{y.size}; add points, or use method='trf'"
         )
-    sigma, pattern = read_sigma(sigma, y.size), None
-    plain = bounds is None and check_finite is None and nan_policy is None
-    if plain and not (kwargs or full_output) and type(xdata) in (np.ndarray, list, tuple):
-        pattern = repeats.pattern_for(f, x, y, start, sigma, absolute_sigma)
-    if pattern and (solution := repeats.repeat(pattern, x, y, start, sigma)):
-        return solution.params[:, 0].copy(), solution.covariance()[0]
-
-    call = Call(f, x, y, sigma, start, p0 is None, method, options)
-    options["absolute_sigma"] = absolute_sigma
-
-    if x is None or (x.ndim and y.size > 1 and not np.isfinite(x).all()):
+    options["absolute_sigma"] = bool(absolute_sigma)
+    call, pattern = (
+        Call(f, x, y, read_sigma(sigma, y.size), start, p0 is None, method, options),
+        None,
+    )
+    unchecked = check_finite is not None or nan_policy is not None
+    if x is None or (unchecked and x.ndim and y.size > 1 and not np.isfinite(x).all()):
         # The engine would leave out points for a NaN that the model may never look at.
         call = call.on_object(xdata if x is None else x)
+    elif type(xdata) in (np.ndarray, list, tuple) and not full_output:
+        pattern = repeats.pattern_for(call)
+    if pattern and (solution := repeats.repeat(pattern, call)):
+        return solution.params[:, 0].copy(), solution.covariance()[0]
+
     if x is None or isinstance(xdata, np.ndarray | list | tuple | range | jax.Array):
         fit = converged(call)
     else:
         call, fit = converged_on_series(call, xdata if x.shape == np.shape(xdata) else x)
-
     if pattern == []:
-        repeats.remember(pattern, fit, x)
+        repeats.remember(pattern, call, fit)
     popt, pcov = fit._solution.params[:, 0].copy(), fit._solution.covariance()[0]
     if not np.isfinite(pcov).all() or (y.size <= len(popt) and not absolute_sigma):
         from scipy.optimize import OptimizeWarning
