@@ -71,3 +71,20 @@ def test_a_redundant_column_is_undetermined():
     with pytest.warns(jf.FitWarning):
         fit = jf.fit(QUADRATIC, np.arange(64) % 2, parabolas(10))
     assert (fit.status == jf.Status.UNDETERMINED).all() and np.isinf(fit.stderr["c2"]).all()
+
+
+def test_a_huge_sigma_and_an_infinite_x_are_not_passed_over():
+    y, sigma = parabolas(3), np.append(1e30, np.ones(63))
+    fitted = np.vander(X, 3) @ np.polyfit(X[1:], y[:, 1:].T, 2)
+    fit = jf.fit(QUADRATIC, X, y, sigma=sigma)
+    np.testing.assert_allclose(fit.rss, ((y - fitted.T) ** 2).sum(1))
+    with pytest.warns(jf.FitWarning):
+        fit = jf.fit("a + b*exp(-x)", np.append(X[1:], np.inf), y)
+    assert (fit.status == jf.Status.NOT_FINITE).all()
+
+
+def test_a_staircase_has_the_same_steps_for_a_curve_with_a_gap():
+    x = np.arange(300.0)
+    y = np.tile(2 * np.floor(x / 49) + 1 + 0.01 * np.cos(x), (2, 1))
+    y[1, 0] = np.nan
+    np.testing.assert_allclose(jf.fit("a*floor(x/49) + b", x, y).popt, [[2, 1]] * 2, atol=1e-3)

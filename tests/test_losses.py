@@ -201,3 +201,14 @@ def test_complex_data_are_refused_where_they_would_lose_a_part():
         jax.jit(lambda p: jf.losses.rss(decay, X, X + 1j, p))(np.ones(3))
     with pytest.raises(TypeError, match="complex"):
         jf.curve_fit(decay, X, X + 1j)
+
+
+def test_solve_maps_over_what_the_model_captures_and_over_nothing():
+    y = decays(1)[0][0]
+
+    def intercept(shift):
+        return jf.solve(lambda x, a, b: a * x + b + shift, X, y, [0.0, 0.0])[1]
+
+    mapped, shifts = jax.jit(jax.vmap(intercept)), np.arange(9.0)
+    np.testing.assert_allclose(mapped(shifts), np.polyfit(X, y, 1)[1] - shifts, rtol=1e-4)
+    assert jax.eval_shape(mapped, shifts[:0]).shape == (0,)

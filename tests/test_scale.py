@@ -228,3 +228,9 @@ def test_a_result_outlives_its_hdf5_file(tmp_path):
         assert "5 CONVERGED" in each.summary()
         with pytest.raises(ValueError, match="no longer open"):
             each.residuals()
+
+
+def test_a_callers_mesh_does_not_matter():
+    (y,), (p0,), _ = decays(1)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ["fits"])):
+        assert_matches(jf.fit(decay, X, y, p0), by_scipy(decay, X, y, p0))

@@ -216,3 +216,16 @@ def test_a_far_start_in_a_large_batch_is_still_pursued():
     far = jf.fit("a*exp(k*x)", years, y, p0)
     assert far.success.all()
     np.testing.assert_allclose(far.rss, near.rss, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_divisions_round_as_in_numpy_at_steps_and_edges(shape):
+    def model(x, a, b, k):
+        return a * np.floor(x / 0.1) + b * np.sqrt(1 - x / 10) * np.exp(-k * x)
+
+    x = np.round(np.linspace(0, 10, 201), 2)
+    y = model(x, 2, 9, 0.3) + np.random.default_rng(0).normal(0, 0.01, 201)
+    fit = jf.fit(model, x, np.broadcast_to(y, (*shape, 201)), [1.5, 7, 0.2])
+    popt, stderr = by_scipy(model, x, y, [2, 9, 0.3])
+    assert_matches(fit, (popt, np.broadcast_to(stderr, (*shape, 3))))
+    assert np.abs(fit.residuals()).max() < 0.05

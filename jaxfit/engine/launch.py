@@ -62,6 +62,9 @@ def call(
         options = options | {"xla_backend_optimization_level": 1} if large else options
         return lowered.compile(options if on_cpu else None)
 
+    if not jax.sharding.get_abstract_mesh().empty:  # the caller's mesh does not hold our device
+        with jax.set_mesh(None):
+            return call(key, function, device, fused, *arguments, large=large)
     # NaN marks unused points and failed fits, so a caller's search for stray ones must pass us by.
     with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
         return _executables.get((key, device, fused), build)(*arguments)

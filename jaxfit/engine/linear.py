@@ -13,6 +13,7 @@ from jaxfit.engine.evaluate import predictions
 from jaxfit.status import Status
 
 _WORST_INFLATION = 1e10  # of an error by correlation; beyond it the rank is in doubt
+_WIDEST_WEIGHTS = 1e5  # Q / W magnifies the rounding of Q by their ratio
 _PIECE_VALUES = 1 << 17
 
 
@@ -44,8 +45,10 @@ def shared_design(batch: Batch, settings: Settings) -> Design | None:
         weight = 1 / np.asarray(sigma[used], float)
         norms = np.linalg.norm(columns * weight, axis=1)
         scaled = columns * weight / norms[:, None]
-    sound = np.isfinite(scaled).all() and np.isfinite(offset).all() and (weight > 0).all()
-    if not (sound and settings.max_steps and len(offset) > len(columns)):
+    finite = all(np.isfinite(each).all() for each in (scaled, offset, *(x[used] for x in batch.x)))
+    if not (finite and settings.max_steps and len(offset) > len(columns)):
+        return None
+    if not weight.min() * _WIDEST_WEIGHTS > weight.max() > 0:
         return None
     q, r = np.linalg.qr(scaled.T)
     if np.abs(np.diagonal(r)).min() * _WORST_INFLATION < 1:

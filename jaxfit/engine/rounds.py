@@ -60,9 +60,9 @@ def solve_in_tiles(
             idle = _give_up_on_noise(batch, solution, failed[unsettled(solution)[failed]])
     if settings.single_precision:  # any fault may be float32's own
         hard = (solution.status != Status.CONVERGED) & (solution.status != Status.TOO_FEW_POINTS)
-    else:  # where the data are sound, the float32 steps may have led astray
+    else:  # where the data are sound, the tiles' own rounding may be what is not finite
         overflowed = (solution.status == Status.NOT_FINITE) & np.isfinite(solution.tss)
-        hard = unsettled(solution) | (overflowed & (solution.steps > 0))
+        hard = unsettled(solution) | overflowed
     if budget <= 0:
         hard &= solution.status != Status.MAX_STEPS
     hard[idle] = False

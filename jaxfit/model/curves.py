@@ -90,11 +90,22 @@ class WholeCurve(Curve):
         return lambda arrays: jax.vmap(one_fit, (axes, 0), -1)(list(arrays), params)
 
 
+def _as_numpy_rounds(op: Op, *operands: Array) -> Any:
+    """Bind `op`, but keep XLA from turning a division by one number into a product.
+
+    That rounds otherwise, which moves the steps of `floor(x/0.1)` and the edge of `sqrt(1 - x/10)`.
+    """
+    if op.primitive is lax.div_p and operands[0].dtype.kind == "f":
+        above, below = operands
+        return above / jnp.where(above == above, below, above)
+    return op.bind(*operands)
+
+
 def _value_and_jacobian(
     program: Program, values: dict[int, Any], slots: Sequence[int]
 ) -> list[Array]:
     moving = program.reached_from(slots)
-    run([op for op in program.ops if moving.isdisjoint(op.inputs)], values)
+    run([op for op in program.ops if moving.isdisjoint(op.inputs)], values, _as_numpy_rounds)
     if not slots:
         return [values[program.outputs[0]]]
     start = jnp.stack([values[slot] for slot in slots])
@@ -149,6 +160,18 @@ class PointwiseCurve(WholeCurve):
         program = with_columns(self.program, self._slots(len(params), free))
         dtype, lanes = params[0].dtype, params[0].shape
         fast = None if one is None else Elementary(one.astype(dtype))
+        # A fast division or power is used only in tiles, whose troubled fits go on without it, and
+        # a division only where what is being varied blurs its rounding anyway.
+        varied = free or range(len(params))
+        blurred = program.reached_from([program.inputs[index - len(params)] for index in varied])
+
+        def rewritten(op: Op) -> Any:
+            name = op.primitive.name
+            if name in ("div", "integer_pow") and blurred.isdisjoint(op.inputs):
+                return None
+            if fast is None or (name in ("div", "integer_pow", "pow") and not lanes):
+                return None
+            return fast.find(name)
 
         def retyped(kind: Any) -> Any:
             if dtype == np.float64:
@@ -163,12 +186,11 @@ class PointwiseCurve(WholeCurve):
                 return operands[0]
             if op.primitive is lax.convert_element_type_p:
                 return lax.convert_element_type(operands[0], retyped(op.params["new_dtype"]))
-            rewrite = fast and operands[0].dtype == dtype and fast.find(op.primitive.name)
-            if rewrite:
+            if operands[0].dtype == dtype and (rewrite := rewritten(op)):
                 return rewrite(*operands, **op.params)
             if len(operands) > 2:
                 operands = tuple(jnp.broadcast_arrays(*operands))
-            return op.bind(*operands)
+            return _as_numpy_rounds(op, *operands)
 
         # What depends on the parameters alone is computed here, outside the loop over points.
         slots = program.inputs[len(numbers) : len(numbers) + len(self.own)]

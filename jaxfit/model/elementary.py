@@ -1,7 +1,7 @@
 """Vectorised forms of the functions that XLA's CPU back end computes one value at a time.
 
 Each is a range reduction and a polynomial, accurate to a few roundings of its argument and
-result. They serve the fast tiles only; single and hard fits use XLA's own functions.
+result.
 """
 
 import functools
@@ -116,7 +116,7 @@ class Elementary:
         r = jnp.clip(r, -1.6, 1.6)  # where the spacing of floats exceeds pi, stay a sine
         r = jnp.where(2 * jnp.floor(k * 0.5) == k, r, -r)
         terms = [(-1) ** i / math.factorial(2 * i + 1) for i in range(11 if self.double else 6)]
-        return r * _horner(terms, r * r) / self.one
+        return jnp.clip(r * _horner(terms, r * r), -1, 1) / self.one
 
     def atan(self, x: Array, **_: Any) -> Array:
         # atan a = pi/4 + atan((a - 1) / (a + 1)) = pi/2 + atan(-1 / a)

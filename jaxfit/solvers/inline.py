@@ -82,7 +82,8 @@ def _in_tiles(
         """These fits' inputs, with their axis last if they have one."""
 
         def turned(array: Array, mine: bool) -> Array:
-            return jnp.moveaxis(array[fits], 0, -1 if fits.ndim else 0) if mine else array
+            array = array[fits] if mine else array
+            return jnp.moveaxis(array, 0, -1) if mine and fits.ndim else array
 
         return jax.tree.map(turned, inputs, own)
 
@@ -97,6 +98,9 @@ def _in_tiles(
     def finish(fit: Array, found: Optimum) -> Optimum:
         return lax.cond(found[2] == Status.CONVERGED, lambda: found, lambda: carefully(fit))
 
+    if not isinstance(inputs.y.shape[0], int) or not len(inputs.y):  # symbolic, or empty
+        axes = jax.tree.map(lambda mine: 0 if mine else None, own)
+        return jax.vmap(functools.partial(_minimize, curve, free, max_steps), (axes,))(inputs)
     count, room = len(inputs.y), _TILE_VALUES // (curve.size * len(free))
     fits, lanes = jnp.arange(count, dtype=np.int32), min(count, 128 if room >= 64 else 32)
     if count < 8 or not room:
