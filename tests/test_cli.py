@@ -143,7 +143,7 @@ def test_bad_files(run, text, message):
         (["--p0", "slop=1"], "slope, intercept"),
         (["--derive", "slope_stderr=2*slope"], "a result has that name"),
         (["--derive", "slope_low=2*slope", "--interval"], "a result has that name"),
-        (["--date-format", "%d/%d"], "--date-format %d/%d"),
+        (["--date-format", "%Y/%Y"], "--date-format %Y/%Y"),
         (["--out", "nowhere/a.csv"], "folder"),
         (["--nonsense"], "--help"),
     ],

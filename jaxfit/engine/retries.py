@@ -59,6 +59,8 @@ def _test_for_kink(
         pressed.append(sides[-1].params[index] == edge)
     converged = [each.status == Status.CONVERGED for each in sides]
     on_kink = converged[0] & converged[1] & pressed[0] & pressed[1]
+    for each in sides:  # a stalled fit's errors can be so wild that the gap hides a whole valley
+        on_kink &= gap < 1e-6 * each.stderr[place] + 2e-15 * np.abs(each.params[index])
     for each, settled, against in zip(sides, converged, pressed, strict=True):
         # A side that left the kink found a smooth optimum of its own.
         valid = np.flatnonzero(on_kink | (settled & ~against))
