@@ -129,6 +129,22 @@ def test_a_batch_needs_no_start(count):
     np.testing.assert_array_equal(jf.fit(peak, X, y).popt, searched.popt)
 
 
+@quiet
+@pytest.mark.parametrize("count", [100, 1000, 4200])
+def test_a_batch_of_unlike_curves_and_noise_needs_no_start(count):
+    def model(x, a, m, s, b, k):
+        return peak(x, a, m, s, 0) + b * np.exp(-k * x)
+
+    random = np.random.default_rng(count)
+    low, high = np.log([[20, 0.5, 0.06, 50, 0.2], [100, 4.5, 0.4, 150, 2]])
+    truth = np.exp(random.uniform(low, high, (count, 5)))
+    noise = random.normal(size=(count, 64)) * random.uniform(0.3, 4, (count, 1))
+    y = model(X, *truth.T[:, :, None]) + noise
+    y[::20, 30] += 500  # curves that are beyond help must not end the search for the others
+    at_truth = ((y - model(X, *truth.T[:, :, None])) ** 2).sum(1)
+    assert np.mean(jf.fit(model, X, y).rss > at_truth) <= 0.001
+
+
 def test_a_narrow_peak_is_found_within_bounds_and_with_a_partial_start():
     x, truth = np.linspace(0, 3000, 4000), [20, 2217, 1.1, 3]
     y = peak(x, *truth) + np.random.default_rng(0).normal(size=4000)

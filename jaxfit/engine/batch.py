@@ -136,6 +136,12 @@ class Batch:
         """Parameters `among` these in which the model is jointly linear."""
         return tuple(among[i] for i in self.curve.linear(len(self.params), among))
 
+    @property
+    def shaping(self) -> list[int]:
+        """The parameters with no start that must be searched for, since they are not linear."""
+        linear = self.linear(self.missing)
+        return [index for index in self.missing if index not in linear]
+
     def is_linear(self) -> bool:
         """Whether this is linear least squares in the parameters that move."""
         moving = self.free[: self.moving]
@@ -159,6 +165,13 @@ class Batch:
             if x.ndim == 2:
                 y[np.isnan(x)] = np.nan
         return y
+
+    def along_x(self, values: np.ndarray) -> np.ndarray:
+        """`(k, n)` values in the order of rising x, if there is one predictor."""
+        if len(self.x) != 1:
+            return values
+        order = np.argsort(self.x[0], axis=-1, kind="stable")
+        return values[:, order] if order.ndim == 1 else np.take_along_axis(values, order, 1)
 
 
 @functools.cache

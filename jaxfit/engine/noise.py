@@ -15,14 +15,14 @@ def explains_nothing(solution: Solution) -> np.ndarray:
 
 def only_noise(batch: Batch, solution: Solution) -> np.ndarray:
     """Fits that explain nothing, of data in which no point tells of the next."""
-    y, count = batch.used_y(), solution.n_points
-    if len(batch.x) == 1:
-        order = np.argsort(batch.x[0], axis=-1, kind="stable")
-        y = y[:, order] if order.ndim == 1 else np.take_along_axis(y, order, 1)
-    flat = explains_nothing(solution)
+    y, count = batch.along_x(batch.used_y()), solution.n_points
     with np.errstate(all="ignore"):
         y = np.nan_to_num(y - np.nansum(y, 1, keepdims=True) / count[:, None])
         limit = solution.tss * np.minimum(3 / np.sqrt(count), 0.45)
-        for lag in 1, 2:  # a fast oscillation shows at one of the two
-            flat &= np.abs(np.einsum("fn,fn->f", y[:, lag:], y[:, :-lag])) < limit
-    return flat
+        return explains_nothing(solution) & (neighbourliness(y) < limit)
+
+
+def neighbourliness(rows: np.ndarray) -> np.ndarray:
+    """The larger sum of products at a lag of 1 or 2: any oscillation shows at one of the two."""
+    sums = [np.einsum("fn,fn->f", rows[:, lag:], rows[:, :-lag]) for lag in (1, 2)]
+    return np.abs(sums).max(0)

@@ -27,6 +27,11 @@ class Candidates:
                 batch.curve.program, batch.numbers, len(batch.x), len(batch.params)
             )
 
+    def heed(self, residuals: np.ndarray) -> None:
+        """From now on, also seek features in what the best fit so far leaves."""
+        for axis in self.axes:
+            axis.heed(residuals)
+
     def draw(self, index: int, count: int) -> np.ndarray:
         role = self.roles.get(index)
         with np.errstate(all="ignore"):
@@ -66,8 +71,11 @@ class Candidates:
 
     def _positions(self, axis: "_Axis", count: int) -> np.ndarray:
         part = -(-count // 5)
-        anywhere = [self._between(axis.low, axis.high, part), axis.sample(self.random, part, False)]
-        features = [axis.sample(self.random, part, True) for _ in range(2)]
+        anywhere = [
+            self._between(axis.low, axis.high, part),
+            axis.sample(self.random, part, axis.used),
+        ]
+        features = [axis.sample(self.random, part, signal**2) for signal in axis.signals]
         beyond = self._decades(1e-3, 10, part) * axis.span
         outside = np.where(self.random.random(part) < 0.6, axis.low - beyond, axis.high + beyond)
         return self._mixed([*anywhere, *features, outside], count)
@@ -91,7 +99,7 @@ class Candidates:
             sign = self._signs(0.3 if role.power > 0 else 0.1, count)
             return sign * (self._lengths(axis, count) * role.factor) ** (-1 / role.power)
         part, lowest, highest = -(-count // 4), 0.5 / axis.span, np.pi / axis.typical_spacing
-        peaks = [axis.frequencies(self.random, part) for _ in range(2)]
+        peaks = [axis.frequencies(self.random, part, signal) for signal in axis.signals]
         spread = [self._between(lowest, highest, part), self._decades(lowest, highest, part)]
         return (self._mixed([*peaks, *spread], count) / role.factor) ** (1 / role.power)
 
@@ -141,8 +149,8 @@ class _Axis:
     """One predictor of each fit, in rising order, with the unused points last."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, used: np.ndarray) -> None:
-        order = np.argsort(np.where(used, x, np.inf), axis=1, kind="stable")
-        self.x, self.y, self.used = (np.take_along_axis(a, order, 1) for a in (x, y, used))
+        self.order = np.argsort(np.where(used, x, np.inf), axis=1, kind="stable")
+        self.x, y, self.used = (np.take_along_axis(a, self.order, 1) for a in (x, y, used))
         self.low, self.high = _extremes(x, used)
         with np.errstate(all="ignore"):
             self.size = np.maximum(np.abs(self.low), np.abs(self.high))
@@ -151,29 +159,33 @@ class _Axis:
             distinct = self.used[:, 1:] & (steps > 0)
             self.spacing = np.minimum(_extremes(steps, distinct)[0], self.span)
             self.typical_spacing = _median(steps, distinct, self.span)
-            self.departure = np.where(self.used, self.y - _median(self.y, self.used, 0), 0)
-        self._spectrum: np.ndarray | None = None
+            departure = np.where(self.used, y - _median(y, self.used, 0), 0)
+        self.signals = [departure, departure]  # where features are sought, in equal shares
 
-    def sample(self, random: np.random.Generator, count: int, at_features: bool) -> np.ndarray:
-        """Places near the points: any, or those where y stands out from its median."""
-        weights = self.departure**2 if at_features else self.used
+    def heed(self, residuals: np.ndarray) -> None:
+        left = np.take_along_axis(residuals, self.order, 1)
+        self.signals[1] = np.where(np.isfinite(left), left, 0)
+
+    def sample(self, random: np.random.Generator, count: int, weights: np.ndarray) -> np.ndarray:
+        """Places near the points, drawn in proportion to their `weights`."""
         places = np.take_along_axis(self.x, _weighted_choice(weights, random.random(count)), 1)
         jitter = np.minimum(self.typical_spacing, np.abs(places) + self.spacing)
         return places + jitter * random.uniform(-0.5, 0.5, count)
 
-    def frequencies(self, random: np.random.Generator, count: int) -> np.ndarray:
-        """Angular frequencies, drawn in proportion to the power of y at each."""
+    def frequencies(
+        self, random: np.random.Generator, count: int, signal: np.ndarray
+    ) -> np.ndarray:
+        """Angular frequencies, drawn in proportion to the power of `signal` at each."""
         size = 2 * self.x.shape[1]
-        if self._spectrum is None:
-            cells = np.nan_to_num((self.x - self.low) / self.span * (size - 1) + 0.5) * self.used
-            even = np.zeros((len(self.x), size))
-            mean = self.departure.sum(1, keepdims=True) / self.used.sum(1, keepdims=True)
-            centred = np.nan_to_num(self.departure - self.used * mean)
-            np.add.at(even, (np.arange(len(even))[:, None], cells.astype(int)), centred)
-            self._spectrum = np.abs(np.fft.rfft(even, 4 * size)) ** 2
+        cells = np.nan_to_num((self.x - self.low) / self.span * (size - 1) + 0.5) * self.used
+        even = np.zeros((len(self.x), size))
+        mean = signal.sum(1, keepdims=True) / self.used.sum(1, keepdims=True)
+        centred = np.nan_to_num(signal - self.used * mean)
+        np.add.at(even, (np.arange(len(even))[:, None], cells.astype(int)), centred)
+        power = np.abs(np.fft.rfft(even, 4 * size)) ** 2
         step = 2 * np.pi * (size - 1) / (4 * size * self.span)
-        below = np.arange(self._spectrum.shape[1]) * step < np.pi / self.typical_spacing
-        bins = _weighted_choice(self._spectrum * below, random.random(count))
+        below = np.arange(power.shape[1]) * step < np.pi / self.typical_spacing
+        bins = _weighted_choice(power * below, random.random(count))
         return (bins + random.uniform(-0.5, 0.5, count)) * step
 
 

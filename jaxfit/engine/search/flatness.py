@@ -17,12 +17,11 @@ _GROUP = 256
 
 def mark_flat(batch: Batch, settings: Settings, solution: Solution) -> None:
     """Make the shape parameters of such fits undetermined."""
-    linear = batch.linear(batch.missing)
-    shaping = [batch.free.index(index) for index in batch.missing if index not in linear]
+    shaping = [batch.free.index(index) for index in batch.shaping]
     weak = (solution.status < Status.NOT_FINITE) & (solution.dof >= 8)
     weak &= 2 * solution.rss > solution.tss
     doubtful = np.flatnonzero(weak & np.isfinite(solution.stderr[shaping]).any(0))
-    if not linear or not len(doubtful):
+    if not batch.linear(batch.missing) or not len(doubtful):
         return
     count, dof = len(shaping) + 1, solution.dof[doubtful]
     margin = count * fdtri(count, dof, _LEVEL) * solution.cost[doubtful] / dof

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxfit.engine import local, rounds
 from jaxfit.engine.batch import Batch, Settings, Solution
+from jaxfit.engine.evaluate import weighted_residuals
 from jaxfit.engine.search.candidates import Candidates
 
 _MAX_POINTS = 1024
@@ -18,9 +19,11 @@ class Effort(NamedTuple):
     finalists: int  # the best of all, which are fitted to the end
     generations: int  # at most
     patience: int  # generations without a gain before giving up, for each pair of unknowns
+    steps: int = 40  # of each descent
 
 
 QUICK = Effort(256, 6, 1, 1, 0)
+REPAIR = Effort(96, 4, 1, 12, 1, 12)
 THOROUGH = Effort(2048, 32, 2, 24, 1)
 EXHAUSTIVE = Effort(4096, 128, 6, 40, 2)
 
@@ -33,25 +36,53 @@ class Leaders(NamedTuple):
 
 
 def search(
-    batch: Batch, settings: Settings, effort: Effort, known: np.ndarray | None = None
+    batch: Batch,
+    settings: Settings,
+    effort: Effort,
+    known: np.ndarray | None = None,
+    best: Solution | None = None,
 ) -> Solution:
-    """Fit with no start for `batch.missing`. `known`, `(P, m)`, are solutions of similar fits."""
+    """Fit with no start for `batch.missing`.
+
+    Args:
+        known: `(P, m)`, solutions of similar fits.
+        best: the best solution so far, to vary from the outset and to keep if none is better.
+    """
     if not batch.curve.traced:  # each evaluation is a Python call
         effort = Effort(
-            effort.candidates // 16, max(effort.descents // 16, 3), 1, min(effort.generations, 4), 1
+            max(effort.candidates // 16, 16),
+            max(effort.descents // 16, 3),
+            1,
+            min(effort.generations, 4),
+            1,
         )
     elif not batch.curve.pointwise:
         effort = effort._replace(
-            candidates=effort.candidates // 4, descents=max(effort.descents // 4, 4)
+            candidates=max(effort.candidates // 4, 64), descents=max(effort.descents // 4, 4)
         )
     solution = Solution.empty(batch)
     size = max(1, _MAX_VALUES // (effort.candidates * min(batch.n_points, _MAX_POINTS)))
     for first in range(0, len(batch), size):
         fits = slice(first, first + size)
         group = batch.take(fits)
-        leaders = _evolve(_thinned(group, _MAX_POINTS), settings, effort, known)
-        solution.put(fits, _best_of(group, settings, leaders.params[:, :, : effort.finalists]))
+        start = None if best is None else best.take(fits).reached(group.params)
+        leaders, gained = _evolve(_thinned(group, _MAX_POINTS), settings, effort, known, start)
+        finalists = leaders.params[:, :, : effort.finalists]
+        if best is None:
+            solution.put(fits, _best_of(group, settings, finalists))
+            continue
+        solution.put(fits, best.take(fits))
+        if len(ahead := np.flatnonzero(gained)):
+            solution.keep_better(
+                first + ahead, _best_of(group.take(ahead), settings, finalists[:, ahead])
+            )
     return solution
+
+
+def errors_at(batch: Batch, settings: Settings, params: np.ndarray) -> Solution:
+    """The picture at `params`, by the kernel that the search has compiled."""
+    there = batch.replace(params=batch.clipped(params), bounds=batch.open_bounds())
+    return rounds.explore(there, settings, 0)
 
 
 def best_start(batch: Batch, settings: Settings, known: np.ndarray) -> np.ndarray:
@@ -76,34 +107,48 @@ def _copies(batch: Batch, count: int) -> np.ndarray:
     return np.repeat(batch.params[:, :, None], count, axis=2)
 
 
-def _evolve(batch: Batch, settings: Settings, effort: Effort, known: np.ndarray | None) -> Leaders:
-    linear = batch.linear(batch.missing)
-    unknown = [index for index in batch.missing if index not in linear]
+def _evolve(
+    batch: Batch,
+    settings: Settings,
+    effort: Effort,
+    known: np.ndarray | None,
+    start: np.ndarray | None,
+) -> tuple[Leaders, np.ndarray]:
+    """The leaders at the end, and which fits found something better than their `start`."""
+    linear, unknown = batch.linear(batch.missing), batch.shaping
     source, count = Candidates(batch), effort.candidates if unknown else 1
     leaders = Leaders(np.array(batch.params)[:, :, None], np.full((len(batch), 1), np.inf))
+    if start is not None:
+        leaders = _tried(batch, settings, start[:, :, None], (), 0)
     active, calm = np.arange(len(batch)), np.zeros(len(batch), int)
+    ever_gained = np.zeros(len(batch), bool)
 
     for generation in range(effort.generations if unknown else 1):
+        varies = generation > 0 or start is not None
+        if varies:
+            source.heed(weighted_residuals(batch, leaders.params[:, :, 0]))
         params = _copies(batch, count)
         for index in unknown:
             params[index] = source.draw(index, count)
-        if generation:
+        if varies and unknown:
             params = _varied(leaders.params, params, unknown, source.random)
-        elif known is not None and unknown:
+        if known is not None and unknown and not generation:
             params[unknown, :, : known.shape[1]] = known[unknown, None, :count]
         params[list(linear)] = 0
         group = batch.take(active)
         scored = _tried(group, settings, params[:, active], linear, 1)
-        found = _tried(group, settings, _most_promising(scored, effort.descents), batch.free, 40)
+        promising = _most_promising(scored, effort.descents)
+        found = _tried(group, settings, promising, batch.free, effort.steps)
 
         before = leaders.cost[active, 0]
         leaders = _merged(leaders, found, active, effort.descents, source)
         gained = leaders.cost[active, 0] < before * (1 - 0.5 / batch.n_points)
+        ever_gained[active] |= leaders.cost[active, 0] < before * (1 - 1e-3 / batch.n_points)
         calm[active] = np.where(gained, 0, calm[active] + 1)
         active = active[calm[active] < effort.patience * -(-len(unknown) // 2)]
         if not len(active):
             break
-    return leaders
+    return leaders, ever_gained
 
 
 def _varied(

@@ -9,15 +9,17 @@ import numpy as np
 from jaxfit.engine import local
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.launch import call
-from jaxfit.engine.noise import only_noise
-from jaxfit.engine.search.multistart import EXHAUSTIVE, QUICK, THOROUGH, Effort, best_start, search
+from jaxfit.engine.rounds import MANY
+from jaxfit.engine.search.multistart import EXHAUSTIVE, QUICK, THOROUGH, best_start, search
+from jaxfit.engine.search.review import Review
 from jaxfit.solvers.matching import best_match
 from jaxfit.status import Status
 
 SAMPLE = 48  # fits that the guide is learnt from
 _EXAMPLES = 16
-_FEW = 256  # up to this many fits in a call, each is searched thoroughly
-_SOME = 2048  # and up to this many, each at least quickly
+_FEW = 256  # up to this many fits in a call, each doubtful one is searched thoroughly
+_SIMPLE = 3  # with more shape parameters, a wrong optimum may show no sign of being one
+_BRIEF = 200  # steps
 
 
 class Guide(NamedTuple):
@@ -34,22 +36,14 @@ def needs_guide(n_fits: int) -> bool:
 
 def learn(samples: Sequence[Batch], settings: Settings) -> Guide | None:
     """A guide from `samples`, or None if none of them could be fitted."""
-    found, known = [], None
-    for batch in samples:
-        if known is None:
-            first = search(batch.take(slice(0, 2)), settings, THOROUGH)
-            known = np.nan_to_num(first.params)
-        solution = search(batch, settings, QUICK, known)
-        _retry(batch, settings, solution, _worst_first(solution), THOROUGH, 2, known)
-        found.append(solution)
+    found = [_search_each(batch, _brief(settings), 1) for batch in samples]
     every = Solution.joined(found)
     usable = np.isfinite(every.cost) & (every.dof > 0) & (every.tss > 0)
     converged = usable & (every.status == Status.CONVERGED)
     good = every.take(np.flatnonzero(converged if converged.any() else usable))
     if not len(good):
         return None
-    shaping = [index for index in batch.missing if index not in batch.linear(batch.missing)]
-    examples = good.params[:, _spread_out(good.params[shaping])]
+    examples = good.params[:, _spread_out(good.params[samples[0].shaping])]
     variance, unexplained = np.median(good.cost / good.dof), np.median(good.rss / good.tss)
     return Guide(examples, float(variance), float(unexplained))
 
@@ -59,59 +53,45 @@ def fit_without_start(
 ) -> Solution:
     """The larger the call, the more its fits lean on the guide, and the less each is searched."""
     count = settings.n_fits
-    if guide is None:
-        effort = EXHAUSTIVE if count <= 8 else THOROUGH if count <= _FEW else QUICK
-        return search(batch, settings, effort)
-    examples = guide.examples
-    if count <= _SOME:
-        solution = search(batch, settings, QUICK, examples)
-        _retry(batch, settings, solution, _worst_first(solution), THOROUGH, 16, examples)
-        return solution
-    solution = local.solve(batch.replace(params=_matched(batch, settings, examples)), settings, out)
-    for effort, group in (QUICK, 16), (THOROUGH, 2):
-        suspects = _worst_first(solution, guide)
-        if not len(suspects):
-            break
-        suspects = suspects[~only_noise(batch.take(suspects), solution.take(suspects))]
-        _retry(batch, settings, solution, suspects, effort, group, examples)
+    if count <= 8:
+        return search(batch, settings, EXHAUSTIVE)
+    brief = _brief(settings)
+    if count <= _FEW and len(batch.shaping) > _SIMPLE:
+        solution = search(batch, brief, THOROUGH)
+    elif guide is None:
+        solution = _search_each(batch, brief, _FEW if count <= _FEW else 16)
+    else:
+        start = _matched(batch, settings, guide.examples)
+        solution = local.solve(batch.replace(params=start), brief, out)
+        odd, tries = _stands_out(solution, guide), 8 if count < MANY else 2
+        # Where the noise differs from fit to fit, a misfit need not stand out.
+        wary = count < MANY or np.mean(odd & (solution.status == Status.CONVERGED)) > 0.02
+        Review(batch, brief, solution, guide.examples, tries).of_matched(odd, bool(wary))
+    if len(slow := np.flatnonzero(solution.status == Status.MAX_STEPS)) and brief != settings:
+        onward = local.solve(batch.take(slow).replace(params=solution.params[:, slow]), settings)
+        onward.steps[:] += solution.steps[slow]
+        solution.put(slow, onward)
     return solution
 
 
-def _worst_first(solution: Solution, guide: Guide | None = None) -> np.ndarray:
-    """The fits that might improve. With a guide, only those that failed or stand out from it."""
-    variance, unexplained = guide[1:] if guide else (1.0, 1.0)
+def _brief(settings: Settings) -> Settings:
+    """Most long descents lead nowhere, so only those that win are followed to the end."""
+    return settings._replace(max_steps=min(settings.max_steps, _BRIEF))
+
+
+def _search_each(batch: Batch, settings: Settings, tries: int) -> Solution:
+    solution = search(batch, settings, QUICK)
+    Review(batch, settings, solution, None, tries).of_searched()
+    return solution
+
+
+def _stands_out(solution: Solution, guide: Guide) -> np.ndarray:
     with np.errstate(all="ignore"):
-        excess = solution.cost / (solution.dof * variance)
-        share = solution.rss / (solution.tss * unexplained)
-        suspect = (solution.tss > 0) & (solution.status < Status.TOO_FEW_POINTS)
-        if guide:
-            # Noisier data raise the first of these alone, and a weaker signal the second.
-            unlikely = (excess > 1 + 8 * np.sqrt(2 / solution.dof)) & (share > 1.5)
-            suspect &= (solution.status != Status.CONVERGED) | unlikely | (share > 25)
-        suspects = np.flatnonzero(suspect)
-        badness = np.nan_to_num((excess * share)[suspects], nan=np.inf)
-    return suspects[np.argsort(-badness, kind="stable")]
-
-
-def _retry(
-    batch: Batch,
-    settings: Settings,
-    solution: Solution,
-    suspects: np.ndarray,
-    effort: Effort,
-    group: int,
-    known: np.ndarray,
-) -> None:
-    """Search the suspects in growing groups, for as long as that finds clearly better optima."""
-    while len(suspects):
-        fits, suspects = suspects[:group], suspects[group:]
-        before = solution.cost[fits]
-        solution.keep_better(fits, search(batch.take(fits), settings, effort, known))
-        after = solution.cost[fits]
-        chance = 4 * after / np.maximum(solution.dof[fits], 1)
-        if not np.any(np.isfinite(after) & ~(before - after <= chance)):
-            return
-        group *= 2
+        excess = solution.cost / (solution.dof * guide.variance)
+        share = solution.rss / (solution.tss * guide.unexplained)
+        # Noisier data raise the first of these alone, and a weaker signal the second.
+        unlikely = (excess > 1 + 8 * np.sqrt(2 / solution.dof)) & (share > 1.5)
+    return (solution.status != Status.CONVERGED) | unlikely | (share > 25)
 
 
 def _spread_out(params: np.ndarray) -> list[int]:
