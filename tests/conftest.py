@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import jax
 import jax.monitoring
 import pytest
 
@@ -14,6 +15,15 @@ def reference():
     if not folder:
         pytest.skip("JAXFIT_REFERENCE_DATA does not name the folder of reference data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    """Most of the suite's time is compilation, so its workers share theirs for one run."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = tmp_path_factory.getbasetemp().parent / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 _compilations = []

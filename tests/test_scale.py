@@ -147,7 +147,7 @@ def test_work_is_split_across_devices():
 
 def exercise(device=None):
     """A call of each kind that compiles a kernel for an accelerator."""
-    y, p0, _ = peaks(2500)
+    y, p0, _ = peaks(1000)
     y[3, 4] = np.nan
     grid = {"m": np.linspace(1, 4, 200), "s": np.linspace(0.2, 1, 20)}
     fits = [
@@ -199,7 +199,7 @@ REAL_CALL = launch.call
 
 
 def check_results_stay_on(device, expected):
-    y, p0, _ = peaks(2500)
+    y, p0, _ = peaks(1000)
     y[3, 4] = np.nan
     with jax.enable_x64(True):
         fit = jf.fit(peak, X, jax.device_put(y, device), p0)

@@ -33,14 +33,13 @@ def call(
     device: Any,
     fused: bool,
     *arguments: Any,
-    large: bool = False,
+    light: bool = False,
 ) -> Any:
     """`function(*arguments)` in 64 bits on `device`, compiled once for each `key`.
 
     The key must cover the function and the shapes of its arguments. `fused` makes the whole of a
     CPU program one machine function, loops included, instead of one dispatch for each operation;
-    that is open only to programs of plain arithmetic. A `large` program is optimised less, since
-    unrolling its loops would take most of the time to compile and gain nothing.
+    that is open only to programs of plain arithmetic. A `light` program is optimised less.
     """
 
     def build() -> Any:
@@ -59,12 +58,12 @@ def call(
         ):
             lowered = jitted.lower(*shapes)
         options = _FUSED_OPTIONS if fused else _CPU_OPTIONS
-        options = options | {"xla_backend_optimization_level": 1} if large else options
+        options = options | {"xla_backend_optimization_level": 1} if light else options
         return lowered.compile(options if on_cpu else None)
 
     if not jax.sharding.get_abstract_mesh().empty:  # the caller's mesh does not hold our device
         with jax.set_mesh(None):
-            return call(key, function, device, fused, *arguments, large=large)
+            return call(key, function, device, fused, *arguments, light=light)
     # NaN marks unused points and failed fits, so a caller's search for stray ones must pass us by.
     with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
         return _executables.get((key, device, fused), build)(*arguments)
@@ -119,7 +118,7 @@ def launch(
 def launch_packed(batch: Batch, spec: Spec, control: Control, device: Any) -> np.ndarray:
     """The table of one small fit, read-only."""
     function, vector = functools.partial(fit_packed, spec), pack(batch, spec, control)
-    return np.asarray(call(("packed", spec), function, device, True, vector, large=spec.is_large))
+    return np.asarray(call(("packed", spec), function, device, True, vector, light=spec.light))
 
 
 def chunk_tables(
@@ -133,4 +132,4 @@ def chunk_tables(
             settings.check_cancelled()
             fits = slice(first, min(first + spec.plan.chunk, len(batch)))
             arguments = staging.fill(fits, control)
-            yield fits, call(spec, function, device, fused, *arguments, large=spec.is_large)
+            yield fits, call(spec, function, device, fused, *arguments, light=spec.light)

@@ -23,8 +23,9 @@ class Spec(NamedTuple):
     evaluations: int | None = None  # fixed for a GPU
 
     @property
-    def is_large(self) -> bool:
-        return len(self.free) >= MANY_PARAMS
+    def light(self) -> bool:
+        """Whether XLA's full optimisation would only delay the first call."""
+        return not self.plan.lanes or len(self.free) >= MANY_PARAMS
 
     @property
     def n_moving(self) -> int:

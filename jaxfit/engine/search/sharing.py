@@ -1,4 +1,4 @@
-"""Starts for a large batch: search a few fits, and let the others choose among their solutions."""
+"""Starts for a batch: search each fit, or a few from whose solutions the others choose."""
 
 import functools
 from collections.abc import Sequence
@@ -68,7 +68,8 @@ def fit_without_start(
         wary = count < MANY or np.mean(odd & (solution.status == Status.CONVERGED)) > 0.02
         Review(batch, brief, solution, guide.examples, tries).of_matched(odd, bool(wary))
     if len(slow := np.flatnonzero(solution.status == Status.MAX_STEPS)) and brief != settings:
-        onward = local.solve(batch.take(slow).replace(params=solution.params[:, slow]), settings)
+        rest = settings._replace(max_steps=settings.max_steps - _BRIEF)
+        onward = local.solve(batch.take(slow).replace(params=solution.params[:, slow]), rest)
         onward.steps[:] += solution.steps[slow]
         solution.put(slow, onward)
     return solution
