@@ -71,7 +71,8 @@ def _test_for_kink(
 def _sweep_dust(batch: Batch, settings: Settings, solution: Solution, fits: np.ndarray) -> None:
     """Zero the amplitudes that are only rounding: what they multiply is then seen to be loose."""
     rest, found = batch.take(fits), solution.take(fits)
-    size = np.sqrt(np.nansum(rest.used_y() ** 2, axis=1))
+    with np.errstate(over="ignore"):
+        size = np.sqrt(np.nansum(rest.used_y() ** 2, axis=1))
     for index in batch.linear(batch.free):
         params = found.params.copy()
         params[index] = 0

@@ -223,8 +223,8 @@ def _thinned(batch: Batch, count: int) -> Batch:
     """A pointwise batch on about `count` of its points: evenly spread, and the most outstanding."""
     if batch.n_points <= count or not batch.curve.pointwise:
         return batch
-    y = batch.used_y()
-    y = np.nan_to_num(y - np.nanmedian(y, axis=1, keepdims=True), posinf=0, neginf=0)
+    y = np.ma.masked_invalid(batch.used_y())
+    y = (y - np.ma.median(y, axis=1, keepdims=True)).filled(0)
     outstanding = np.argpartition(np.abs(y).max(0), -count // 8)[-count // 8 :]
     # A random spread, because an even one would alias a fast oscillation.
     spread = np.random.default_rng(0).choice(batch.n_points, count - count // 8, replace=False)

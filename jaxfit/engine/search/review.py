@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.noise import only_noise
+from jaxfit.engine.retries import PERFECT
 from jaxfit.engine.rounds import MANY
 from jaxfit.engine.search.doubt import doubt
 from jaxfit.engine.search.multistart import QUICK, REPAIR, THOROUGH, Effort, search
@@ -13,6 +14,7 @@ from jaxfit.status import Status
 
 _CHEAPNESS = {REPAIR: 16, QUICK: 8, THOROUGH: 1}  # searches for the time of a thorough one
 _REWARD = 16  # thorough searches that a clear gain is worth
+_ROUNDING = 1e-12  # an RSS below this share of the spread of y may be all rounding, in float32
 
 
 @dataclass
@@ -53,7 +55,9 @@ class Review:
     def _sorted_out(self, fits: np.ndarray) -> list[np.ndarray]:
         """Of those `fits` that a search might help: the doubtful, and the others."""
         batch, solution = self.batch, self.solution
-        fits = fits[(solution.tss[fits] > 0) & (solution.status[fits] < Status.TOO_FEW_POINTS)]
+        tss = solution.tss[fits]
+        needless = ~(tss > 0) | (solution.rss[fits] <= PERFECT * tss)
+        fits = fits[~needless & (solution.status[fits] < Status.TOO_FEW_POINTS)]
         if len(fits) and self.settings.n_fits >= MANY:
             fits = fits[~only_noise(batch.take(fits), solution.take(fits))]
         doubts = doubt(batch.take(fits), self.settings, solution.take(fits)) if len(fits) else fits
@@ -63,6 +67,8 @@ class Review:
         """A gain is clear if it is as large as that of a step of so many standard `errors`."""
         solution, cheapness = self.solution, _CHEAPNESS[effort]
         done, allowed = 0, cheapness * (self.tries + self.trapped // _REWARD)
+        if effort is QUICK and self.settings.n_fits < MANY:
+            allowed = len(fits)
         while len(group := fits[done:allowed]):
             before = solution.take(group)
             best = before if effort is REPAIR else None
@@ -71,6 +77,7 @@ class Review:
             after = solution.cost[group]
             chance = errors**2 * after / np.maximum(solution.dof[group], 1)
             gained = np.isfinite(after) & ~(before.cost - after <= chance)
+            gained &= ~(before.rss < _ROUNDING * before.tss)
             self.trapped += int(np.sum(gained & (before.status == Status.CONVERGED)))
             done, allowed = allowed, allowed + cheapness * _REWARD * int(gained.sum())
 
