@@ -145,6 +145,21 @@ def test_a_batch_of_unlike_curves_and_noise_needs_no_start(count):
     assert np.mean(jf.fit(model, X, y).rss > at_truth) <= 0.001
 
 
+@quiet
+def test_narrow_peaks_among_outliers_need_no_start():
+    random = np.random.default_rng(0)
+    centres = random.uniform(0.5, 4.5, 200)
+    y = peak(X, 4, centres[:, None], 0.095, 1) + random.normal(0, 0.1, (200, 64))
+    y += 8 * (random.random(y.shape) < 0.06)
+    # Each peak covers about four points, and a few clumps of outliers are as good a peak.
+    assert np.mean(np.abs(jf.fit(peak, X, y, loss="cauchy").params["m"] - centres) < 0.1) >= 0.935
+
+
+def test_perfect_curves_need_no_start():
+    y = peak(X, 4, np.linspace(1, 4, 1000)[:, None], 0.5, 1)
+    np.testing.assert_allclose(jf.fit(peak, X, y).params["m"], np.linspace(1, 4, 1000))
+
+
 def test_a_narrow_peak_is_found_within_bounds_and_with_a_partial_start():
     x, truth = np.linspace(0, 3000, 4000), [20, 2217, 1.1, 3]
     y = peak(x, *truth) + np.random.default_rng(0).normal(size=4000)

@@ -6,6 +6,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxfit.engine import descent, local, robust, rounds, streaming
 from jaxfit.engine.batch import Batch, Settings, Solution
 from jaxfit.engine.search import multistart, sharing
+from jaxfit.engine.search.doubt import wobble
+from jaxfit.engine.search.review import Review
 from jaxfit.engine.search.sharing import Guide
 from jaxfit.solvers.objectives import SHAPES
 from jaxfit.status import Status
@@ -15,7 +17,7 @@ def fit_batch(
     batch: Batch, settings: Settings, guide: Guide | None = None, out: Solution | None = None
 ) -> Solution:
     """Find any missing starts, minimise, and give errors that suit the loss."""
-    solution = None
+    solution, missing, shaky = None, batch.missing, None
     gains_from_sample = batch.missing or settings.starts or batch.loss == "squared"
     if streaming.is_long(batch) and settings.max_steps and gains_from_sample:
         sample = fit_batch(streaming.sampled(batch), settings._replace(tol=1e-2))
@@ -23,10 +25,15 @@ def fit_batch(
         batch = batch.replace(params=np.where(usable, sample.params, batch.params), missing=())
         settings = settings._replace(starts=0)
     elif needs_search(batch):
-        solution = sharing.fit_without_start(for_search(batch), settings, guide, out)
+        smooth = for_search(batch)
+        solution = sharing.fit_without_start(smooth, settings, guide, out)
+        if batch.loss in SHAPES and batch.loss != "absolute":
+            shaky = ~(wobble(smooth, settings, solution) < 1)
         batch = batch.replace(params=solution.reached(batch.params), missing=())
     if solution is None or batch.loss != "squared" or settings.by_gradient:
         solution = minimize(batch, settings, out)
+    if shaky is not None:
+        _search_robustly(batch.replace(missing=missing), settings, solution, shaky)
     if settings.starts and not batch.is_linear():
         _try_more_starts(batch, settings, solution)
     if batch.loss in SHAPES:
@@ -95,6 +102,22 @@ def _lift_starts(batch: Batch, settings: Settings, solution: Solution) -> None:
         weighted = rest.for_squares().replace(y=y, sigma=np.sqrt(np.abs(y)))
         raised = local.solve(weighted, settings._replace(tol=1e-2))
         solution.put(fits, _descend(rest.replace(params=raised.reached(rest.params)), settings))
+
+
+def _search_robustly(
+    batch: Batch, settings: Settings, solution: Solution, shaky: np.ndarray
+) -> None:
+    """A running median hides narrow peaks too, and keeps outliers that come in a clump."""
+    suspect = rounds.unsettled(solution) | (shaky & (solution.status == Status.CONVERGED))
+    if not len(fits := np.flatnonzero(suspect)):
+        return
+    found = solution.take(fits)
+    rest = batch.take(fits).replace(scale=found.scale.copy())
+    Review(rest, settings, found, None, 2).of_robust()
+    better = found.cost < solution.cost[fits]
+    if len(moved := fits[better]):  # each needs its scale estimated anew
+        again = batch.take(moved).replace(params=found.params[:, better], missing=())
+        solution.put(moved, minimize(again, settings))
 
 
 def _try_more_starts(batch: Batch, settings: Settings, solution: Solution) -> None:

@@ -15,10 +15,10 @@ _STEP = 0.1  # standard errors
 def doubt(batch: Batch, settings: Settings, solution: Solution) -> np.ndarray:
     """Below 1 for a fit that leaves only noise, and in which every part of the model is needed."""
     unsure = (solution.status != Status.CONVERGED) | (solution.dof < _LEAST_DOF)
-    with np.errstate(all="ignore"):
-        return _pattern(batch, solution) + (unsure | (_wobble(batch, settings, solution) >= 1))
+    return _pattern(batch, solution) + (unsure | (wobble(batch, settings, solution) >= 1))
 
 
+@np.errstate(all="ignore")
 def _pattern(batch: Batch, solution: Solution) -> np.ndarray:
     """A broad feature that was missed makes neighbouring residuals alike; a narrow one, a spike."""
     residuals = batch.along_x(weighted_residuals(batch, solution.params))
@@ -30,7 +30,8 @@ def _pattern(batch: Batch, solution: Solution) -> np.ndarray:
     return np.maximum(alike / 2.75, spike)
 
 
-def _wobble(batch: Batch, settings: Settings, solution: Solution) -> np.ndarray:
+@np.errstate(all="ignore")
+def wobble(batch: Batch, settings: Settings, solution: Solution) -> np.ndarray:
     """How fast the errors change with the parameters. A peak that is 6 errors high gives 1."""
     moved = solution.params.copy()
     moved[list(batch.free)] += _STEP * np.nan_to_num(solution.stderr, posinf=0)

@@ -47,6 +47,10 @@ class Review:
             doubtful = np.append(doubtful, more)
         self._escalate(doubtful, QUICK, THOROUGH)
 
+    def of_robust(self) -> None:
+        """For fits under a robust loss, whose starts came from least squares."""
+        self._while_it_pays(QUICK, _in_turn(self.solution.cost))
+
     def _escalate(self, fits: np.ndarray, *efforts: Effort) -> None:
         for effort in efforts:
             fits, _ = self._sorted_out(fits)
