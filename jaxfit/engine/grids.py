@@ -82,6 +82,7 @@ def sweep(
     rows = _Rows(read, n_sets, across)
     columns = {index: axes[index] for index in inner}
     values = np.empty((math.prod(rows.shape), math.prod(map(len, columns.values()))))
+    settings = settings._replace(n_fits=len(values))  # so that the rows share calls of a kernel
     tasks = fill(rows, columns, first.n_points, values, settings)
     numbers = [slice(i, i + 1) for i in range(len(tasks))]
     each_block(lambda one, own: tasks[one.start](own), numbers, settings, progress, "blocks")
