@@ -14,6 +14,8 @@ from jaxfit.status import Status
 
 _CHEAPNESS = {REPAIR: 16, QUICK: 8, THOROUGH: 1}  # searches for the time of a thorough one
 _REWARD = 16  # thorough searches that a clear gain is worth
+# And those that a wrong optimum adds to each later stage: more, if a repair could not leave it.
+_CREDIT = {REPAIR: 1 / 16, QUICK: 4, THOROUGH: 0}
 _ROUNDING = 1e-12  # an RSS below this share of the spread of y may be all rounding, in float32
 
 
@@ -25,8 +27,8 @@ class Review:
     settings: Settings
     solution: Solution
     known: np.ndarray | None  # (P, m): solutions of similar fits
-    tries: int  # the time that each stage may take without a gain, in thorough searches
-    trapped: int = 0  # how many fits have proved to be at a wrong optimum
+    tries: float  # the time that each stage may take without a gain, in thorough searches
+    trapped: bool = False  # whether some fit has proved to be at a wrong optimum
 
     def of_searched(self) -> None:
         """For fits that have each had a quick search."""
@@ -70,7 +72,7 @@ class Review:
     def _while_it_pays(self, effort: Effort, fits: np.ndarray, errors: float = 2.0) -> None:
         """A gain is clear if it is as large as that of a step of so many standard `errors`."""
         solution, cheapness = self.solution, _CHEAPNESS[effort]
-        done, allowed = 0, cheapness * (self.tries + self.trapped // _REWARD)
+        done, allowed = 0, int(cheapness * self.tries)
         if effort is QUICK and self.settings.n_fits < MANY:
             allowed = len(fits)
         while len(group := fits[done:allowed]):
@@ -82,7 +84,9 @@ class Review:
             chance = errors**2 * after / np.maximum(solution.dof[group], 1)
             gained = np.isfinite(after) & ~(before.cost - after <= chance)
             gained &= ~(before.rss < _ROUNDING * before.tss)
-            self.trapped += int(np.sum(gained & (before.status == Status.CONVERGED)))
+            misled = int(np.sum(gained & (before.status == Status.CONVERGED)))
+            self.trapped |= misled > 0
+            self.tries += misled * _CREDIT[effort]
             done, allowed = allowed, allowed + cheapness * _REWARD * int(gained.sum())
 
 
