@@ -26,9 +26,8 @@ def mark_flat(batch: Batch, settings: Settings, solution: Solution) -> None:
     count, dof = len(shaping) + 1, solution.dof[doubtful]
     margin = count * fdtri(count, dof, _LEVEL) * solution.cost[doubtful] / dof
     # A fit that beats a constant by far has a shape, and is not looked at further.
-    near = (solution.tss[doubtful] / solution.rss[doubtful] - 1) * solution.cost[
-        doubtful
-    ] < 2 * margin
+    lead = solution.tss[doubtful] / solution.rss[doubtful] - 1
+    near = lead * solution.cost[doubtful] < 2 * margin
     doubtful, margin = doubtful[near], margin[near]
     for first in range(0, len(doubtful), _GROUP):
         fits = doubtful[first : first + _GROUP]
